@@ -1,0 +1,1 @@
+"""The ``odf`` command. Private to the package."""

@@ -1,0 +1,115 @@
+"""What the controller needs from Airflow. ``provider`` implements it; simulations fake it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, Protocol
+
+from airflow_odf.tasks.report import DatasetChange, TaskReport
+
+
+@dataclass(frozen=True)
+class TaskShape:
+    """One Airflow task. ``name`` is its task id; inlets and outlets are ``account/name`` of datasets."""
+
+    name: str
+    kind: str
+    continue_on_failure: bool = False
+    inlets: tuple[str, ...] = ()
+    outlets: tuple[str, ...] = ()
+    queue: str | None = None
+    pool: str | None = None
+    priority: int | None = None
+
+
+@dataclass(frozen=True)
+class DagShape:
+    """All that the DAG factory needs for one DAG."""
+
+    dag_id: str
+    display_name: str
+    description: str
+    doc_md: str
+    owner: str
+    tags: tuple[str, ...]
+    tasks: tuple[TaskShape, ...]
+
+    @property
+    def digest(self) -> str:
+        """Changes when the tasks do. A run is created only once Airflow has parsed a DAG with this digest."""
+        return hashlib.sha256(json.dumps([asdict(task) for task in self.tasks]).encode()).hexdigest()[:10]
+
+
+@dataclass(frozen=True)
+class DagState:
+    """A DAG as Airflow last serialized it. ``stale`` means that no file defines it any more."""
+
+    digest: str | None
+    paused: bool = False
+    stale: bool = False
+
+
+@dataclass(frozen=True)
+class TaskState:
+    """A task instance. ``waiting`` covers all before it runs; ``failed`` includes a killed worker."""
+
+    state: Literal["waiting", "running", "success", "failed", "skipped", "upstream_failed"]
+    report: TaskReport | None = None
+
+
+@dataclass(frozen=True)
+class RunState:
+    """A DAG run. ``aborted`` means that a person ended or cleared it, or a task of it, rather than its own work."""
+
+    state: Literal["queued", "running", "success", "failed"]
+    tasks: Mapping[str, TaskState] = field(default_factory=dict)
+    aborted: bool = False
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    """A DAG run that the controller did not issue, or that was cleared. ``key`` differs for each such action."""
+
+    dag_id: str
+    run_id: str
+    key: str
+    user: str | None = None
+
+
+class Orchestrator(Protocol):
+    """Every method may be called again with the same arguments, to no further effect."""
+
+    def dags(self, dag_ids: Collection[str]) -> Mapping[str, DagState]:
+        """The state of those DAGs that Airflow knows."""
+
+    def paused_dags(self) -> Collection[str]:
+        """The ids of all paused ODF DAGs."""
+
+    def set_paused(self, dag_id: str, paused: bool) -> None: ...
+
+    def start(self, dag_id: str, run_id: str, conf: dict[str, Any], user: str | None) -> None: ...
+
+    def runs(self, keys: Collection[tuple[str, str]]) -> Mapping[tuple[str, str], RunState]:
+        """The state of those ``(dag_id, run_id)`` that exist."""
+
+    def cancel(self, dag_id: str, run_id: str) -> None:
+        """Fail an unfinished DAG run: its running task is killed and no further task starts."""
+
+    def requests(self) -> Collection[RunRequest]:
+        """The requests that were not answered yet."""
+
+    def answer(self, request: RunRequest, message: str, run_id: str | None) -> None:
+        """Note on the request's DAG run what became of it, and link the real run if there is one."""
+
+    def announce(self, account: str, name: str, change: DatasetChange) -> None:
+        """Emit the dataset's asset event, unless its latest one already tells of this head."""
+
+    def publish_values(self, connections: Mapping[str, Mapping[str, str]]) -> None:
+        """Make the managed Connections exactly these: conn id to the keys and values of its extra."""
+
+    def gauge(self, name: str, value: float) -> None: ...
+
+    def count(self, name: str, tags: Mapping[str, str] | None = None) -> None: ...

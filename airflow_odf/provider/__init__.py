@@ -1,0 +1,1 @@
+"""Everything that knows Airflow: bundle, DAG factory, operators, listeners. Private to the package."""

@@ -1,0 +1,1 @@
+"""Manifest models, references, selectors and YAML loading. Private to the package."""

@@ -1,0 +1,114 @@
+"""The work order: all that a worker needs for one FlowRun. It is a DAG run's conf, so it holds no secret value."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from airflow_odf.resources.base import Model
+from airflow_odf.resources.datasets import DatasetSpec
+from airflow_odf.resources.sources import SourceSpec
+from airflow_odf.resources.tasks import TaskSpec
+from airflow_odf.tasks.report import TaskOutcome
+
+
+class ValuePointer(Model):
+    """Where a secret or variable is kept: an Airflow Variable, or one field of an Airflow Connection.
+
+    ``field`` is ``password``, ``login``, ``host``, ``port``, ``schema`` or ``extra.<key>``.
+    """
+
+    connection: str | None = None
+    field: str | None = None
+    variable: str | None = None
+
+
+class StorageLocation(Model):
+    """A folder in storage. The node's own storage has ``conn_id`` or nothing; a volume brings its own keys."""
+
+    url: str
+    conn_id: str | None = None
+    endpoint: str | None = None
+    region: str | None = None
+    access_key: ValuePointer | None = None
+    secret_key: ValuePointer | None = None
+    # False forbids falling back on the process's own cloud credentials.
+    ambient_credentials: bool = True
+
+
+class DatasetLocation(Model):
+    """A Dataset resource and where its chain is, or will be once a task writes it."""
+
+    id: str
+    account: str
+    name: str
+    # The name as users read it: without the default account.
+    label: str
+    storage: StorageLocation
+    # Whether it is rebuilt after an input was rewritten, by its own annotation or by one upstream.
+    rebuilds: bool = False
+
+
+class TargetOrder(DatasetLocation):
+    """The dataset that a task works on. ``inputs`` is keyed by each ``datasetRef`` as its SetTransform spells it."""
+
+    spec: DatasetSpec
+    annotations: dict[str, Any] = Field(default_factory=dict)
+    inputs: dict[str, DatasetLocation] = Field(default_factory=dict)
+
+
+class SourceOrder(Model):
+    """A Source. ``id`` names its state in a chain; ``consumers`` are the ids of all datasets that ingest it."""
+
+    id: str
+    label: str
+    spec: SourceSpec
+    # What the Source's relative paths resolve against; itself relative to the worker's manifest folder.
+    base_dir: str = "."
+    buffer: StorageLocation | None = None
+    consumers: tuple[str, ...] = ()
+
+
+class EndpointOrder(Model):
+    """A WebhookEndpoint."""
+
+    id: str
+    label: str
+    url: str
+    secret: ValuePointer | None = None
+
+
+class TaskOrder(Model):
+    """One task, with every reference resolved. ``values`` is keyed by ``str()`` of each ValueRef that it may use."""
+
+    id: str
+    name: str
+    spec: TaskSpec
+    target: TargetOrder | None = None
+    source: SourceOrder | None = None
+    endpoint: EndpointOrder | None = None
+    values: dict[str, ValuePointer] = Field(default_factory=dict)
+    # What the task's own relative paths resolve against; itself relative to the worker's manifest folder.
+    base_dir: str = "."
+    # Folders below `allowed_paths` or in the node's storage that this task's principal may not name in a URL.
+    forbidden_urls: tuple[str, ...] = ()
+    # Set when admission refused the task: it fails with this outcome and does no work.
+    rejection: TaskOutcome | None = None
+    # Set in a retry for a task that an earlier attempt got past: it is not executed again.
+    earlier_outcome: TaskOutcome | None = None
+
+
+class WorkOrder(Model):
+    """One FlowRun."""
+
+    version: Literal[1] = 1
+    run_id: str
+    run_name: str
+    # The id of the first attempt, the same in all its retries.
+    first_run_id: str
+    retry_number: int = 0
+    flow: str | None = None
+    # The activation causes in wire form. One raised by an Event trigger also has the body of its `event`.
+    causes: tuple[dict[str, Any], ...] = ()
+    tasks: tuple[TaskOrder, ...]
