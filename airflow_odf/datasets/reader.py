@@ -1,0 +1,158 @@
+"""Reading a dataset's records as a stream, in offset order and in the dataset's current schema."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from airflow_odf.datasets.blocks import DataSlice
+from airflow_odf.datasets.dataset import Dataset
+from airflow_odf.datasets.errors import IncompatibleSchema
+from airflow_odf.datasets.identifiers import hash_bytes, hash_file
+from airflow_odf.datasets.schemas import arrow_schema
+from airflow_odf.datasets.state import ChainState
+
+_BATCH_ROWS = 64 * 1024
+_BATCH_BYTES = 16 * 2**20
+# A file up to this size is fetched whole, ahead of its turn.
+_SMALL_FILE = 4 * 2**20
+
+
+def read_records(
+    dataset: Dataset,
+    state: ChainState,
+    *,
+    start: int = 0,
+    end: int | None = None,
+    columns: Sequence[str] | None = None,
+    check_hashes: bool = False,
+) -> pa.RecordBatchReader:
+    """The records of ``state`` from offset ``start`` to ``end``, inclusive. Columns added since are null.
+
+    Sizes, record counts and page checksums are always checked; ``check_hashes`` adds each file's physical hash.
+    """
+    schema = arrow_schema(state) or pa.schema([])
+    if columns is not None:
+        if unknown := [name for name in columns if name not in schema.names]:
+            raise IncompatibleSchema(f"{dataset.name} has no column '{unknown[0]}'; it has {', '.join(schema.names)}")
+        schema = pa.schema([schema.field(name) for name in columns])
+    slices = dataset.slices(state, start, end)
+    batches = read_slices(dataset, slices, schema, start=start, end=end, check_hashes=check_hashes)
+    return pa.RecordBatchReader.from_batches(schema, batches)
+
+
+def read_slices(
+    dataset: Dataset,
+    slices: Iterable[DataSlice],
+    schema: pa.Schema,
+    *,
+    start: int = 0,
+    end: int | None = None,
+    check_hashes: bool = False,
+) -> Iterator[pa.RecordBatch]:
+    """The columns of ``schema`` from the given slices, as in ``read_records``."""
+    with closing(prefetched(dataset, slices)) as files:
+        for data, content in files:
+            last = data.end if end is None else min(end, data.end)
+            with open_slice(dataset, data, content, check_hash=check_hashes) as file:
+                for batch in read_rows(file, max(start - data.start, 0), last - data.start + 1, schema.names):
+                    yield _conform(batch, schema)
+
+
+def prefetched(dataset: Dataset, slices: Iterable[DataSlice]) -> Generator[tuple[DataSlice, bytes | None], None, None]:
+    """Each slice with its content, if it is small. Remote storage is asked for several at a time."""
+    storage = dataset.storage
+
+    def fetch(data: DataSlice) -> tuple[DataSlice, bytes | None]:
+        return data, storage.read(data.key, data.size + 1) if data.size <= _SMALL_FILE else None
+
+    if storage.concurrency == 1:
+        yield from map(fetch, slices)
+        return
+    with ThreadPoolExecutor(storage.concurrency, "odf-read") as pool:
+        ahead: deque[Future[tuple[DataSlice, bytes | None]]] = deque()
+        for data in slices:
+            ahead.append(pool.submit(fetch, data))
+            if len(ahead) > storage.concurrency:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+
+
+@contextmanager
+def open_slice(
+    dataset: Dataset, data: DataSlice, content: bytes | None = None, *, check_hash: bool = False
+) -> Iterator[pq.ParquetFile]:
+    """A slice's file, from storage unless its ``content`` is given. Whatever is wrong with it names it."""
+    with ExitStack() as stack:
+        if content is None:
+            path = stack.enter_context(dataset.storage.local_copy(data.key))
+            if path is None:
+                raise dataset.missing(data.key)
+        try:
+            source = stack.enter_context(pa.BufferReader(content) if content is not None else pa.OSFile(str(path)))
+            if source.size() != data.size:
+                raise dataset.corrupt(data.key, f"it does not have the {data.size:,} bytes that its block records")
+            if check_hash and (hash_file(path) if content is None else hash_bytes(content)) != data.physical_hash:
+                raise dataset.corrupt(data.key, "its content does not match its physical hash")
+            file = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False, buffer_size=2**20)
+            if file.metadata.num_rows != data.num_records:
+                raise dataset.corrupt(data.key, f"it has {file.metadata.num_rows:,} records, not {data.num_records:,}")
+            yield file
+        except FileNotFoundError:
+            raise dataset.missing(data.key) from None
+        except (pa.ArrowException, OSError) as error:
+            if isinstance(error, MemoryError) or getattr(error, "errno", None):
+                raise
+            raise dataset.corrupt(data.key, f"it cannot be read as the dataset's Parquet ({error})") from error
+
+
+def read_rows(
+    file: pq.ParquetFile, first: int, stop: int, columns: Sequence[str] | None = None
+) -> Iterator[pa.RecordBatch]:
+    """Rows ``first`` up to ``stop`` of a file, in its own types. Row groups outside them are not read."""
+    if columns is not None:
+        stored = file.schema_arrow.names
+        # With none of the wanted columns, one is still needed to count the rows.
+        columns = None if stored == columns else [name for name in columns if name in stored] or stored[:1]
+    metadata, position = file.metadata, 0
+    for index in range(metadata.num_row_groups):
+        group = metadata.row_group(index)
+        if position + group.num_rows <= first or position >= stop:
+            position += group.num_rows
+            continue
+        rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)))
+        for batch in file.iter_batches(rows, row_groups=[index], columns=columns, use_threads=False):
+            low, high = max(first - position, 0), min(stop - position, len(batch))
+            position += len(batch)
+            if low < high:
+                yield batch if high - low == len(batch) else batch.slice(low, high - low)
+
+
+def _conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    if batch.schema == schema:
+        return batch
+    if not schema.names:
+        return batch.select([])
+    stored = dict(zip(batch.schema.names, batch.columns, strict=True))
+    return pa.RecordBatch.from_arrays([_as(stored.get(f.name), f, len(batch)) for f in schema], schema=schema)
+
+
+def _as(column: pa.Array | None, field: pa.Field, length: int) -> pa.Array:
+    """A column of an older slice under today's schema, in which optional fields were added and others reordered."""
+    if column is None:
+        if not field.nullable:
+            raise pa.ArrowInvalid(f"the required column '{field.name}' is absent")
+        return pa.nulls(length, field.type)
+    if column.type == field.type:
+        return column
+    if pa.types.is_struct(column.type) and pa.types.is_struct(field.type):
+        stored = {child.name: column.field(index) for index, child in enumerate(column.type)}
+        children = [_as(stored.get(child.name), child, length) for child in field.type]
+        return pa.StructArray.from_arrays(children, fields=list(field.type), mask=column.is_null())
+    return column.cast(field.type)

@@ -1,0 +1,177 @@
+"""Writing a slice: one pass over a stream of records gives the Parquet file and both of its hashes."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import chain
+from typing import BinaryIO
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from airflow_odf.datasets.blocks import DataSlice
+from airflow_odf.datasets.dataset import Dataset
+from airflow_odf.datasets.errors import IncompatibleSchema, InvalidRecords, StorageError
+from airflow_odf.datasets.identifiers import PHYSICAL_PREFIX
+from airflow_odf.datasets.logical_hash import LogicalHasher
+from airflow_odf.datasets.schemas import arrow_schema, is_list, stored_schema
+from airflow_odf.datasets.state import ChainState
+
+Records = pa.RecordBatch | pa.Table
+
+# A row group ends at whichever comes first. Two groups are in memory at a time.
+_GROUP_ROWS = 128 * 1024
+_GROUP_BYTES = 32 * 2**20
+_SAMPLE_ROWS = 2048
+_THREADS = 4
+
+
+def write_slice(dataset: Dataset, state: ChainState, batches: Iterable[Records], start: int) -> DataSlice | None:
+    """Store records as one file under ``data/``; None if there are none. See ``Commit.write_slice``."""
+    groups = _row_groups(batches, state)
+    first = next(groups, None)
+    if first is None:
+        return None
+    hasher, end = LogicalHasher(first.schema), start
+    with dataset.storage.staging() as path:
+        with ExitStack() as stack:
+            sink = _HashingSink(stack.enter_context(path.open("wb", buffering=0)))
+            parquet = stack.enter_context(_parquet_writer(sink, first))
+            pool = stack.enter_context(ThreadPoolExecutor(min(_THREADS, pa.cpu_count() + 1), "odf-write"))
+            running: list[Future[None]] = []
+            # Each group is encoded and hashed while the caller produces the next.
+            for group in chain([first], groups):
+                _check_offsets(group.column(state.vocabulary.offset), end)
+                end += len(group)
+                _finish(running)
+                running = [pool.submit(parquet.write_table, group, len(group)), *map(pool.submit, hasher.jobs(group))]
+            _finish(running)
+        data = DataSlice(hasher.digest(), PHYSICAL_PREFIX + sink.hasher.hexdigest(), start, end - 1, sink.size)
+        # Written even if the same file is there: that one may be old garbage, about to be collected.
+        dataset.storage.put_file(data.key, path)
+    return data
+
+
+class _HashingSink:
+    closed = False
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.hasher = hashlib.sha3_256()
+        self.size = 0
+
+    def write(self, data: bytes) -> int:
+        self.hasher.update(data)
+        self.size += len(data)
+        rest = memoryview(data)
+        try:
+            while rest:
+                rest = rest[self._file.write(rest) :]
+        except OSError as error:
+            raise StorageError(f"cannot write {self._file.name}: {error.strerror}") from error
+        return len(data)
+
+
+def _finish(jobs: list[Future[None]]) -> None:
+    for job in jobs:
+        job.result()
+
+
+def _parquet_writer(sink: _HashingSink, first: pa.Table) -> pq.ParquetWriter:
+    # Trying a dictionary on a column of mostly distinct values costs time and makes the file larger.
+    sample = first.slice(0, _SAMPLE_ROWS)
+    repetitive = [
+        field.name
+        for field, column in zip(sample.schema, sample.columns, strict=True)
+        if not pa.types.is_nested(field.type)
+        and field.type != pa.float16()
+        and pc.count_distinct(column).as_py() <= len(sample) // 2
+    ]
+    return pq.ParquetWriter(
+        sink,
+        first.schema,
+        compression="snappy",
+        use_dictionary=repetitive,
+        # kamu expects the items of a list to be called `item`.
+        use_compliant_nested_type=False,
+        write_page_checksum=True,
+        write_batch_size=8192,
+    )
+
+
+def _row_groups(batches: Iterable[Records], state: ChainState) -> Iterator[pa.Table]:
+    """The records in the types that reading the file will give, since those are what the logical hash is about."""
+    schema = None
+    pending: list[pa.Table] = []
+    rows = size = 0
+    for batch in batches:
+        if not len(batch):
+            continue
+        schema = schema or _file_schema(state)
+        table = _conform(batch, schema)
+        row_size = max(1, table.nbytes // len(table))
+        while len(table):
+            pending.append(table.slice(0, min(_GROUP_ROWS - rows, (_GROUP_BYTES - size) // row_size + 1)))
+            table = table.slice(len(pending[-1]))
+            rows += len(pending[-1])
+            size += len(pending[-1]) * row_size
+            if rows >= _GROUP_ROWS or size >= _GROUP_BYTES:
+                yield _join(pending)
+                pending, rows, size = [], 0, 0
+    if pending:
+        yield _join(pending)
+
+
+def _join(tables: list[pa.Table]) -> pa.Table:
+    table = pa.concat_tables(tables)
+    # Copying pays only when the pieces are small.
+    return table.combine_chunks() if table.column(0).num_chunks * 4096 > len(table) else table
+
+
+def _file_schema(state: ChainState) -> pa.Schema:
+    schema = arrow_schema(state)
+    if schema is None:
+        raise IncompatibleSchema("records cannot be written before the dataset has a schema")
+    if absent := [name for name in state.vocabulary if name not in schema.names]:
+        raise IncompatibleSchema(f"the dataset's schema lacks the system column '{absent[0]}'")
+    return stored_schema(schema)
+
+
+def _conform(batch: Records, schema: pa.Schema) -> pa.Table:
+    if batch.schema.names != schema.names:
+        raise IncompatibleSchema(f"the records have the columns {batch.schema.names}, the dataset {schema.names}")
+    columns = []
+    for field, column in zip(schema, batch.columns, strict=True):
+        try:
+            columns.append(column if column.type == field.type else column.cast(field.type))
+        except pa.ArrowException as error:
+            raise InvalidRecords(f"column '{field.name}' cannot be stored as {field.type}: {error}") from error
+        _check_nulls(field, columns[-1], field.name)
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def _check_nulls(field: pa.Field, column: pa.Array | pa.ChunkedArray, path: str) -> None:
+    if column.null_count and not field.nullable:
+        raise InvalidRecords(f"column '{path}' is required, but some records have no value for it")
+    if is_list(field.type):
+        _check_nulls(field.type.value_field, pc.list_flatten(column), f"{path}[]")
+    elif pa.types.is_struct(field.type):
+        for child, values in zip(field.type, column.drop_null().flatten(), strict=True):
+            _check_nulls(child, values, f"{path}.{child.name}")
+
+
+def counts_from(offsets: pa.Array | pa.ChunkedArray, start: int) -> bool:
+    """Whether a column that is not empty holds ``start``, ``start + 1`` and so on."""
+    if offsets.null_count or not pa.types.is_integer(offsets.type) or offsets[0].as_py() != start:
+        return False
+    steps = pc.subtract(offsets.slice(1), offsets.slice(0, len(offsets) - 1))
+    return bool(pc.all(pc.equal(steps, pa.scalar(1, offsets.type)), min_count=0).as_py())
+
+
+def _check_offsets(offsets: pa.ChunkedArray, start: int) -> None:
+    if not counts_from(offsets, start):
+        raise InvalidRecords(f"the offsets of the records must count up from {start} without gaps")
