@@ -188,6 +188,6 @@ class Dataset:
             state = state.after(block)
             if repair and cache.is_milestone(block.sequence):
                 cache.save(self.storage, [state], None)
-        if repair and target == self._first_head:
+        if repair and target == (self._first_head or self.head()):
             cache.save(self.storage, [], state)
         return state

@@ -1,0 +1,85 @@
+"""Running one task of a work order, wherever that happens: in an Airflow worker or under ``odf run``."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import closing
+
+from airflow_odf.errors import OdfError
+from airflow_odf.settings import Settings
+from airflow_odf.tasks.context import TaskContext
+from airflow_odf.tasks.order import TaskOrder, WorkOrder
+from airflow_odf.tasks.report import TaskOutcome, TaskReport
+from airflow_odf.tasks.values import Resolver
+
+# Each has `run(context) -> TaskOutcome`, and is imported only when needed, since some are slow to load.
+_MODULES = {
+    "Ingest": "ingest",
+    "Transform": "transform",
+    "SyncFrom": "sync_from",
+    "SyncTo": "sync_to",
+    "Compaction": "compaction",
+    "Reset": "reset",
+    "GarbageCollection": "garbage_collection",
+    "Verify": "verify",
+    "WebhookCall": "webhook_call",
+}
+
+
+def execute(
+    order: WorkOrder,
+    task: TaskOrder,
+    *,
+    settings: Settings,
+    resolver: Resolver,
+    earlier: Mapping[str, TaskOutcome],
+    on_report: Callable[[TaskReport], None],
+    on_progress: Callable[[str], None] | None = None,
+) -> TaskReport:
+    """Run a task to its outcome. A failure is an outcome too; only an interruption, such as SystemExit, is raised.
+
+    :param on_report: is given the report each time it grows, last of all with the outcome. If it raises when given
+        an intent, the head stays where it is.
+    """
+    context = TaskContext(
+        order,
+        task,
+        settings=settings,
+        resolver=resolver,
+        earlier=earlier,
+        on_report=on_report,
+        on_progress=on_progress,
+    )
+    with closing(context):
+        report = context.finish(task.earlier_outcome or task.rejection or _attempt(context))
+    _log_outcome(context)
+    return report
+
+
+def _attempt(context: TaskContext) -> TaskOutcome:
+    kind, target = context.task.spec.kind, context.task.target
+    context.log(f"Starting {kind}" + (f" on {target.label}" if target else ""))
+    try:
+        module = importlib.import_module(f"airflow_odf.tasks.{_MODULES.get(kind, 'custom')}")
+        outcome: TaskOutcome = module.run(context)
+    except OdfError as error:
+        return TaskOutcome.failed(error)
+    except Exception as error:
+        context.log(traceback.format_exc(), logging.ERROR)
+        message = f"unexpected {type(error).__name__}: {error}; the task's log has the traceback"
+        return TaskOutcome.failed(OdfError(message, kind="InternalError", recoverable=True))
+    return outcome
+
+
+def _log_outcome(context: TaskContext) -> None:
+    name, outcome = context.task.name, context.report.outcome
+    if outcome is None or outcome.kind == "Cancelled":
+        context.log(f"{name} was cancelled")
+    elif outcome.kind == "Failed":
+        prospect = "a retry may succeed" if outcome.recoverable else "a retry would fail too"
+        context.log(f"{name} failed, and {prospect}: {outcome.message}", logging.ERROR)
+    else:
+        context.log(f"{name} succeeded" if outcome.kind == "Success" else f"{name} had nothing to do")

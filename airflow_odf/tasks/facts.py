@@ -1,0 +1,59 @@
+"""What the controller reads from a dataset's storage. Each answer takes a few requests, however long the chain is."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from airflow_odf.datasets.dataset import Dataset
+from airflow_odf.datasets.storage import Storage
+from airflow_odf.tasks.report import DatasetChange
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetFacts:
+    head: str
+    did: str
+    last_offset: int | None
+    # Nanoseconds since 1970.
+    watermark: int | None
+    # The previous head is no ancestor of this one.
+    rewritten: bool
+    # The last block and offset that a derivative has read, by the id of the input.
+    consumed: dict[str, tuple[str | None, int | None]]
+    # The value of the newest source state, by source name.
+    source_states: dict[str, str]
+
+
+def read_head(storage: Storage) -> str | None:
+    """The head, in one request; None if there is no chain."""
+    return Dataset(storage).head()
+
+
+def read_facts(storage: Storage, head: str, previous_head: str | None = None) -> DatasetFacts:
+    dataset = Dataset(storage, cache="repair")
+    state = dataset.state(head)
+    return DatasetFacts(
+        head=head,
+        did=state.did,
+        last_offset=state.last_offset,
+        watermark=state.watermark,
+        rewritten=previous_head is not None and not dataset.contains(state, previous_head),
+        consumed=state.consumed,
+        source_states={name: source["value"] for name, source in state.source_states.items()},
+    )
+
+
+def in_chain(storage: Storage, block_hash: str) -> bool:
+    """Whether a block is the head or one of its ancestors."""
+    dataset = Dataset(storage, cache="repair")
+    return dataset.contains(dataset.state(), block_hash)
+
+
+def has_landed(storage: Storage, change: DatasetChange) -> bool:
+    """Whether the swap that an intent announced took place.
+
+    Ask this rather than ``in_chain``: the block that a Reset moves to is in the chain before the swap too.
+    """
+    if change.breaking and change.old_head and in_chain(storage, change.old_head):
+        return False
+    return in_chain(storage, change.new_head)
