@@ -1,0 +1,55 @@
+"""The annotations that change how this provider treats a resource. All start with ``airflow-odf/``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from airflow_odf.resources.base import choose
+from airflow_odf.resources.faults import invalid, suggest
+from airflow_odf.resources.labels import AUTH_ATTRIBUTES, label_key
+
+PREFIX = "airflow-odf/"
+ON_INPUT_REWRITTEN = f"{PREFIX}on-input-rewritten"
+PER_INCREMENT = f"{PREFIX}per-increment"
+
+
+class Annotation(NamedTuple):
+    resource_type: str
+    description: str
+    # Without choices, the value is `true` or `false`.
+    choices: tuple[str, ...] = ()
+
+
+ANNOTATIONS = {
+    ON_INPUT_REWRITTEN: Annotation(
+        "Dataset", "What Transform does after an input was compacted or reset.", ("Fail", "Rebuild")
+    ),
+    PER_INCREMENT: Annotation("Dataset", "The query is meant to see only the new input rows of each run."),
+}
+
+
+def rebuilds_on_rewrite(annotations: Mapping[str, Any]) -> bool:
+    return annotations.get(ON_INPUT_REWRITTEN) == "Rebuild"
+
+
+def per_increment(annotations: Mapping[str, Any]) -> bool:
+    return annotations.get(PER_INCREMENT) is True
+
+
+def check_annotations(annotations: dict[str, Any]) -> dict[str, Any]:
+    """Check and normalize this provider's annotations. Those of others stay as written."""
+    checked = dict(annotations)
+    for key, value in annotations.items():
+        if label_key(key) in AUTH_ATTRIBUTES:
+            raise invalid("this is a label and has no effect as an annotation; move it to `labels`", key)
+        if not key.lower().replace("_", "-").startswith(PREFIX):
+            continue
+        if key not in ANNOTATIONS:
+            raise invalid(f"unknown annotation; {suggest(key, ANNOTATIONS)}", key)
+        if choices := ANNOTATIONS[key].choices:
+            checked[key] = choose(value, choices, key)
+        elif not isinstance(value, bool):
+            # Kubernetes has taught many to quote every annotation.
+            checked[key] = choose(value, ("true", "false"), key) == "true"
+    return checked

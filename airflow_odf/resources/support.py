@@ -1,0 +1,62 @@
+"""What the spec allows but this node cannot run. Such a manifest is refused by name, never ignored."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from airflow_odf.resources.auth import CedarPolicy
+from airflow_odf.resources.base import walk
+from airflow_odf.resources.config import Secret
+from airflow_odf.resources.datasets import ProjectionSpec, SetDataSchema, SourceEvent
+from airflow_odf.resources.faults import Fault, FieldPath, quote
+from airflow_odf.resources.manifest import Manifest
+from airflow_odf.resources.sources import EvmLogsIngress
+from airflow_odf.resources.tasks import ResetTask
+from airflow_odf.resources.transforms import INCREMENTAL_ENGINE, RECOMPUTE_ENGINE, SqlTransform
+
+
+def unsupported(manifest: Manifest) -> list[str]:
+    """Why a manifest that parses cannot run here; empty if it can."""
+    return [str(fault) for fault in unsupported_fields(manifest)]
+
+
+def unsupported_fields(manifest: Manifest) -> Iterator[Fault]:
+    for path, value in walk(manifest.spec, ("spec",)):
+        if fault := _refusal(value, path):
+            yield fault
+
+
+def _refusal(value: Any, path: FieldPath) -> Fault | None:
+    if isinstance(value, ProjectionSpec):
+        return Fault(("$schema",), f"Projection is not supported; use a derivative with `engine: {RECOMPUTE_ENGINE}`")
+    if isinstance(value, CedarPolicy):
+        return Fault((*path, "kind"), "Cedar policies are not supported; use `kind: Generic` with a list of `actions`")
+    if isinstance(value, EvmLogsIngress):
+        return Fault((*path, "kind"), "EvmLogs is not supported; export the logs and ingest them by Url or by push")
+    if isinstance(value, SourceEvent):
+        return Fault(
+            (*path, "kind"),
+            f"{value.kind} is not supported in a Dataset; `odf import` makes a Source of it",
+        )
+    if isinstance(value, SetDataSchema) and value.schema_ is None:
+        return Fault((*path, "rawArrowSchema"), "rawArrowSchema is not supported; list the columns under `schema`")
+    if isinstance(value, Secret) and value.content_encoding is not None:
+        return Fault(
+            (*path, "contentEncoding"),
+            f"secrets encoded as {quote(value.content_encoding)} are not supported; "
+            "give the plain value, or point at an Airflow `connection` or `variable`",
+        )
+    if isinstance(value, ResetTask) and value.ref != "head":
+        return Fault((*path, "ref"), f"the reference {quote(value.ref)} is not supported; a dataset has only `head`")
+    if isinstance(value, SqlTransform):
+        engines = [INCREMENTAL_ENGINE] if path[-1] == "preprocess" else [INCREMENTAL_ENGINE, RECOMPUTE_ENGINE]
+        if value.engine.lower() not in engines:
+            choices = " or ".join(map(quote, engines))
+            return Fault((*path, "engine"), f"the engine {quote(value.engine)} is not supported here; use {choices}")
+        if value.temporal_tables:
+            return Fault(
+                (*path, "temporalTables"),
+                f"temporalTables need Flink and are not supported; join with `engine: {RECOMPUTE_ENGINE}`",
+            )
+    return None
