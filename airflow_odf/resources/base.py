@@ -181,5 +181,5 @@ class ByKind:
 
         union = core_schema.tagged_union_schema({step(m): handler.generate_schema(m) for m in members}, pick)
         return core_schema.no_info_before_validator_function(
-            normalize, union, metadata={"kinds": list(by_tag), "bare": self.bare}
+            normalize, union, metadata={"bare_tags": list(by_tag) if self.bare else None}
         )

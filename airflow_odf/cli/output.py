@@ -1,0 +1,66 @@
+"""The ``-o`` option and its printers. Data goes to stdout, and everything else to stderr."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+
+def add_output_option(parser: argparse.ArgumentParser, *more_formats: str) -> None:
+    """Adds ``args.output``."""
+    formats = ("table", "json", "yaml", *more_formats)
+    parser.add_argument("-o", "--output", choices=formats, default="table", help="output format (default: table)")
+
+
+def print_output(output: str, data: Any, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print ``rows`` as a table for people, or ``data`` for programs."""
+    if output == "table":
+        print_table(headers, rows)
+    else:
+        print_data(output, data)
+
+
+def print_data(output: str, data: Any) -> None:
+    """Print plain JSON values as ``json`` or ``yaml``."""
+    if output == "json":
+        print(json.dumps(data, indent=2, ensure_ascii=False))
+    else:
+        from airflow_odf.resources.writing import to_yaml
+
+        print(to_yaml(data), end="")
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print aligned columns, one line per row. None is an empty cell."""
+    lines = [[_cell(value) for value in row] for row in (headers, *rows)]
+    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell + " " * (width - _width(cell)) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def note(message: str) -> None:
+    """Tell the user something that is not the command's data."""
+    sys.stdout.flush()
+    print(message, file=sys.stderr)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _cell(value: object) -> str:
+    text = "" if value is None else str(value)
+    # Data must not be able to move the cursor or to break a row in two.
+    return text if text.isprintable() else "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text if not unicodedata.combining(char))
