@@ -64,6 +64,7 @@ def load_settings(*, locate_bundle: bool = True) -> Settings:
         max_push_size=_option("max_push_size", _size),
         max_request_size=_option("max_request_size", _size),
         max_nesting=_option("max_nesting", lambda text: _positive(_integer(text))),
+        sql_memory_limit=_option("sql_memory_limit", _size),
         network_timeout=_option("network_timeout", _period),
         gc_grace_period=_option("gc_grace_period", _seconds),
         run_retention=_option("run_retention", _seconds),

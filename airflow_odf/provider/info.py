@@ -51,6 +51,7 @@ _OPTIONS: tuple[tuple[str, str, str | None, str], ...] = (
     ("max_push_size", "32MiB", None, "The largest batch that may be pushed to a Source."),
     ("max_request_size", "4MiB", None, "The largest body of any other REST request."),
     ("max_nesting", "32", None, "How deeply the values of a record may be nested."),
+    ("sql_memory_limit", "1GiB", None, "The memory that one SQL query may use before it spills to disk or fails."),
     ("network_timeout", "60s", None, "How long a task waits for a silent server."),
     ("gc_grace_period", "24h", None, "How old an unreferenced file must be for GarbageCollection to remove it."),
     ("run_retention", "10d", None, "How long finished runs and tasks, and other deleted resources, stay readable."),

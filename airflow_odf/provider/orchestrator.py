@@ -1,0 +1,209 @@
+"""The controller's view of Airflow, through Airflow's own database."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
+from datetime import UTC, datetime
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from airflow.configuration import conf as airflow_conf
+from sqlalchemy import and_, func, select, update
+from sqlalchemy.orm import Session
+
+from airflow_odf.errors import OdfError
+from airflow_odf.node.orchestrator import DagState, RunRequest, RunState
+from airflow_odf.provider import dag_runs
+from airflow_odf.provider.dag_runs import RunKey, batches
+from airflow_odf.provider.internals import (
+    AssetEvent,
+    AssetModel,
+    Connection,
+    DagModel,
+    DagRun,
+    DagRunState,
+    DagRunTriggeredByType,
+    DagRunType,
+    DagVersion,
+    DBDagBag,
+    SerializedDagModel,
+    asset_manager,
+    create_session,
+    set_dag_run_state_to_failed,
+    set_dag_run_state_to_success,
+    stats,
+)
+from airflow_odf.provider.names import DAG_PREFIX, DIGEST_TAG, RUN_TYPE, asset_uri
+from airflow_odf.tasks.report import DatasetChange
+
+log = logging.getLogger(__name__)
+
+MANAGED_CONNECTION_TYPE = "odf_values"
+_MAX_NOTE_LENGTH = 1000
+_PAUSED = select(DagModel.dag_id).where(DagModel.is_paused, DagModel.dag_id.startswith(DAG_PREFIX))
+
+
+def _session() -> AbstractContextManager[Session]:
+    # Never the scoped one: Airflow's own helpers close that in the middle of a transaction.
+    return create_session(scoped=False)
+
+
+class AirflowOrchestrator:
+    """Implements ``node.orchestrator.Orchestrator``."""
+
+    def __init__(self) -> None:
+        # DAG id to the hash of its serialized form and the digest in it.
+        self._digests: dict[str, tuple[str, str | None]] = {}
+
+    def dags(self, dag_ids: Collection[str]) -> Mapping[str, DagState]:
+        latest = select(func.max(DagVersion.version_number)).where(DagVersion.dag_id == DagModel.dag_id)
+        query = (
+            select(
+                DagModel.dag_id,
+                DagModel.is_paused,
+                DagModel.is_stale,
+                SerializedDagModel.id,
+                SerializedDagModel.dag_hash,
+            )
+            .join(
+                DagVersion,
+                and_(
+                    DagVersion.dag_id == DagModel.dag_id,
+                    DagVersion.version_number == latest.correlate(DagModel).scalar_subquery(),
+                ),
+            )
+            .join(SerializedDagModel, SerializedDagModel.dag_version_id == DagVersion.id)
+        )
+        states = {}
+        with _session() as session:
+            for batch in batches(dag_ids):
+                for row in session.execute(query.where(DagModel.dag_id.in_(batch))).all():
+                    if self._digests.get(row.dag_id, ("", None))[0] != row.dag_hash:
+                        self._digests[row.dag_id] = _digest(session.get_one(SerializedDagModel, row.id))
+                    states[row.dag_id] = DagState(self._digests[row.dag_id][1], row.is_paused, row.is_stale)
+        return states
+
+    def paused_dags(self) -> Collection[str]:
+        with _session() as session:
+            return set(session.scalars(_PAUSED))
+
+    def set_paused(self, dag_id: str, paused: bool) -> None:
+        with _session() as session:
+            session.execute(update(DagModel).filter_by(dag_id=dag_id).values(is_paused=paused))
+
+    def start(self, dag_id: str, run_id: str, conf: dict[str, Any], user: str | None) -> None:
+        with _session() as session:
+            if existing := _find(session, dag_id, run_id):
+                if existing.run_type == RUN_TYPE:
+                    return
+                # Someone took the id for a run of their own, which executes nothing.
+                session.delete(existing)
+                session.flush()
+            dag = DBDagBag(load_op_links=False).get_latest_version_of_dag(dag_id, session=session)
+            if dag is None:
+                raise OdfError(f"Airflow has not parsed the DAG {dag_id} yet", kind="DagNotParsed", recoverable=True)
+            dag.create_dagrun(
+                run_id=run_id,
+                run_after=datetime.now(UTC),
+                conf=conf,
+                run_type=DagRunType(RUN_TYPE),
+                triggered_by=DagRunTriggeredByType.TIMETABLE,
+                triggering_user_name=user,
+                state=DagRunState.QUEUED,
+                session=session,
+            )
+
+    def runs(self, keys: Collection[RunKey]) -> Mapping[RunKey, RunState]:
+        states: dict[RunKey, RunState] = {}
+        with _session() as session:
+            for batch in batches(keys, 100):
+                states |= dag_runs.read_runs(session, batch)
+        return states
+
+    def cancel(self, dag_id: str, run_id: str) -> None:
+        with _session() as session:
+            if run := _find(session, dag_id, run_id):
+                _end(session, run, DagRunState.FAILED)
+
+    def requests(self) -> Collection[RunRequest]:
+        with _session() as session:
+            return dag_runs.read_requests(session)
+
+    def answer(self, request: RunRequest, message: str, run_id: str | None) -> None:
+        with _session() as session:
+            run = _find(session, request.dag_id, request.run_id)
+            if run is None or dag_runs.is_answered(session, request.dag_id, request.run_id, request.key):
+                return
+            link = f" [Open the run]({_run_path(request.dag_id, run_id)})" if run_id else ""
+            answer = message[: _MAX_NOTE_LENGTH - len(link)] + link
+            run.note = f"{run.note or ''}\n\n{answer}".lstrip()[-_MAX_NOTE_LENGTH:]
+            dag_runs.mark_answered(session, request, message)
+            # Its tasks would only skip. Ending it here takes no worker, and works on a paused DAG too.
+            _end(session, run, DagRunState.SUCCESS)
+
+    def announce(self, account: str, name: str, change: DatasetChange) -> None:
+        uri = asset_uri(f"{account}/{name}")
+        with _session() as session:
+            # Airflow knows an asset only once a DAG names it, and until then nobody waits for it.
+            asset = session.scalar(select(AssetModel).filter_by(name=uri, uri=uri))
+            if asset is None:
+                return
+            latest = select(AssetEvent.extra).filter_by(asset_id=asset.id).order_by(AssetEvent.timestamp.desc())
+            if (session.scalar(latest.limit(1)) or {}).get("newHead") != change.new_head:
+                asset_manager.register_asset_change(asset=asset, extra=change.to_json(), session=session)
+
+    def publish_values(self, connections: Mapping[str, Mapping[str, str]]) -> None:
+        with _session() as session:
+            managed = select(Connection).filter_by(conn_type=MANAGED_CONNECTION_TYPE)
+            existing = {row.conn_id: row for row in session.scalars(managed)}
+            for conn_id in existing.keys() - connections.keys():
+                session.delete(existing[conn_id])
+            for conn_id, values in connections.items():
+                row = existing.get(conn_id) or session.scalar(select(Connection).filter_by(conn_id=conn_id))
+                if row is None:
+                    row = Connection(conn_id=conn_id)
+                    session.add(row)
+                extra = json.dumps(dict(values), sort_keys=True)
+                if row.conn_type != MANAGED_CONNECTION_TYPE or row.extra != extra:
+                    row.conn_type = MANAGED_CONNECTION_TYPE
+                    row.description = "Written from an ODF manifest. Changes made here are overwritten."
+                    row.extra = extra
+
+    def gauge(self, name: str, value: float) -> None:
+        stats.gauge(_metric(name), value)
+
+    def count(self, name: str, tags: Mapping[str, str] | None = None) -> None:
+        stats.incr(_metric(name), tags=dict(tags or {}))
+
+
+def _metric(name: str) -> str:
+    return "odf." + name.removeprefix("odf.")
+
+
+def _digest(serialized: SerializedDagModel) -> tuple[str, str | None]:
+    # Not from the table of tags, which Airflow updates even when it puts off storing the DAG itself.
+    tags = (serialized.data or {}).get("dag", {}).get("tags", ())
+    digests = [tag.removeprefix(DIGEST_TAG) for tag in tags if tag.startswith(DIGEST_TAG)]
+    return serialized.dag_hash, digests[0] if digests else None
+
+
+def _find(session: Session, dag_id: str, run_id: str) -> DagRun | None:
+    # The scheduler locks a run before its tasks, and skips runs that are locked.
+    return session.scalar(select(DagRun).filter_by(dag_id=dag_id, run_id=run_id).with_for_update(of=DagRun))
+
+
+def _end(session: Session, run: DagRun, state: DagRunState) -> None:
+    if run.state not in (DagRunState.QUEUED, DagRunState.RUNNING):
+        return
+    mark = set_dag_run_state_to_failed if state == DagRunState.FAILED else set_dag_run_state_to_success
+    if dag := DBDagBag(load_op_links=False).get_dag_for_run(run, session=session):
+        mark(dag=dag, run_id=run.run_id, commit=True, session=session)
+    run.state = state
+
+
+def _run_path(dag_id: str, run_id: str) -> str:
+    root = urlsplit(airflow_conf.get("api", "base_url", fallback="")).path.rstrip("/")
+    return f"{root}/dags/{quote(dag_id)}/runs/{quote(run_id)}"

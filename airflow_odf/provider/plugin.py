@@ -1,0 +1,22 @@
+"""The Airflow plugin. Every Airflow process loads it, so what only some of them need is made on demand."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from pkgutil import resolve_name
+from typing import Any
+
+from airflow.plugins_manager import AirflowPlugin
+
+from airflow_odf.provider import listeners
+
+
+class OdfPlugin(AirflowPlugin):
+    name = "odf"
+    listeners = [listeners]  # noqa: RUF012
+
+    @cached_property
+    def fastapi_apps(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        # Named by string because `web` is a layer above this one.
+        app = resolve_name("airflow_odf.web.app:create_app")()
+        return [{"name": "Open Data Fabric", "app": app, "url_prefix": "/odf"}]

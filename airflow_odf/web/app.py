@@ -1,0 +1,33 @@
+"""The application that the plugin mounts under ``/odf`` in Airflow's API server."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from fastapi import FastAPI
+
+from airflow_odf.errors import OdfError
+from airflow_odf.node.node import Node
+from airflow_odf.provider.config import load_settings
+from airflow_odf.provider.service import running_controller
+
+log = logging.getLogger(__name__)
+
+
+@asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    try:
+        app.state.node = Node(load_settings())
+    except OdfError as error:
+        # A wrong `[odf]` option must not take Airflow's own API and pages down with it.
+        log.error("The ODF controller is not running: %s", error)
+        yield
+        return
+    with running_controller(app.state.node):
+        yield
+
+
+def create_app() -> FastAPI:
+    return FastAPI(title="Open Data Fabric", lifespan=_lifespan, openapi_url=None)
