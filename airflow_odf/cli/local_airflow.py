@@ -1,0 +1,210 @@
+"""A private Airflow on this machine's loopback, with the provider set up. ``odf demo`` and the tests run one."""
+
+from __future__ import annotations
+
+import configparser
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import requests
+from cryptography.fernet import Fernet
+
+from airflow_odf.errors import OdfError
+
+HOST = "127.0.0.1"
+
+# Log servers would listen on every interface; the API server reads the logs from disk instead.
+COMPONENTS = {
+    "api-server": ("api-server",),
+    "dag-processor": ("dag-processor",),
+    "scheduler": ("scheduler", "--skip-serve-logs"),
+    "triggerer": ("triggerer", "--skip-serve-logs"),
+}
+
+BUNDLES = [
+    {"name": "dags-folder", "classpath": "airflow.dag_processing.bundles.local.LocalDagBundle", "kwargs": {}},
+    {"name": "odf", "classpath": "airflow_odf.provider.bundle.OdfBundle", "kwargs": {}},
+]
+
+_START_TIMEOUT = 600
+_STOP_TIMEOUT = 20
+
+Config = Mapping[str, Mapping[str, str]]
+
+
+class LocalAirflowError(OdfError):
+    """The local Airflow did not start, or a part of it ended."""
+
+
+class LocalAirflow:
+    """All that it keeps is under ``home``, and no setting of another Airflow reaches it.
+
+    :param config: options by section, on top of those that make a small and prompt Airflow
+    :param users: the role of each user; passwords are generated once for a home
+    """
+
+    def __init__(
+        self, home: Path, port: int, *, config: Config | None = None, users: Mapping[str, str] | None = None
+    ) -> None:
+        self.home = home.absolute()
+        self.port = port
+        self.url = f"http://{HOST}:{port}"
+        self.config = config or {}
+        self.users = users or {"admin": "admin"}
+        self.processes: dict[str, subprocess.Popen[bytes]] = {}
+
+    @property
+    def passwords(self) -> dict[str, str]:
+        return dict(json.loads((self.home / "passwords.json").read_text()))
+
+    @property
+    def environment(self) -> dict[str, str]:
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("AIRFLOW", "_AIRFLOW"))}
+        connection = {"conn_type": "odf", "host": self.url, "login": "admin", "password": self.passwords["admin"]}
+        return {
+            **inherited,
+            "AIRFLOW_HOME": str(self.home),
+            "AIRFLOW_CONN_ODF_DEFAULT": json.dumps(connection),
+            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
+            "no_proxy": ",".join(filter(None, [HOST, os.environ.get("no_proxy") or os.environ.get("NO_PROXY")])),
+        }
+
+    def start(self) -> None:
+        """Set up the home, start every component and wait until all are healthy. Call ``stop`` even if this fails."""
+        with socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                probe.bind((HOST, self.port))
+            except (OSError, OverflowError) as error:
+                raise LocalAirflowError(f"Cannot listen on port {self.port}: {error}. Choose another port.") from None
+        self.configure()
+        if self.spawn("migrate", "db", "migrate").wait():
+            self.check()
+        del self.processes["migrate"]
+        for name, command in COMPONENTS.items():
+            self.spawn(name, *command)
+        deadline = time.monotonic() + _START_TIMEOUT
+        while not self._is_healthy():
+            self.check()
+            if time.monotonic() > deadline:
+                raise LocalAirflowError(f"Airflow did not become healthy. Its logs are in {self.home / 'logs'}.")
+            time.sleep(0.5)
+
+    def spawn(self, name: str, *command: str, environment: Mapping[str, str] | None = None) -> subprocess.Popen[bytes]:
+        """Run ``airflow COMMAND`` in the background, with its output in ``logs/NAME.log``."""
+        with self.log_path(name).open("ab") as log:
+            self.processes[name] = subprocess.Popen(
+                [sys.executable, "-m", "airflow", *command],
+                env={**self.environment, **(environment or {})},
+                cwd=self.home,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                # Out of the terminal's reach, so that Ctrl-C leads to one orderly stop.
+                start_new_session=True,
+            )
+        return self.processes[name]
+
+    def log_path(self, name: str) -> Path:
+        return self.home / "logs" / f"{name}.log"
+
+    def check(self) -> None:
+        """Raise if a component has ended."""
+        for name, process in self.processes.items():
+            if process.poll() is not None:
+                tail = "\n".join(self.log_path(name).read_text(errors="replace").splitlines()[-15:])
+                raise LocalAirflowError(f"Airflow's {name} ended. The end of {self.log_path(name)}:\n{tail}")
+
+    def stop(self, *names: str) -> None:
+        """End the named components, or all, and everything that they started."""
+        stopping = [self.processes.pop(name) for name in names or list(self.processes)]
+        running = [process for process in stopping if process.poll() is None]
+        descendants = []
+        for process in running:
+            with suppress(psutil.NoSuchProcess):
+                descendants += psutil.Process(process.pid).children(recursive=True)
+            process.terminate()
+        deadline = time.monotonic() + _STOP_TIMEOUT
+        try:
+            for process in running:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(max(0, deadline - time.monotonic()))
+        finally:
+            for straggler in (*running, *descendants):
+                with suppress(psutil.NoSuchProcess):
+                    straggler.kill()
+            for process in running:
+                process.wait()
+
+    def configure(self) -> None:
+        """Write ``airflow.cfg``. The keys and passwords of an earlier start are kept, as are options added since."""
+        self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for folder in ("logs", "dags"):
+            (self.home / folder).mkdir(exist_ok=True)
+        passwords = self.home / "passwords.json"
+        known = self.passwords if passwords.exists() else {}
+        _write_private(passwords, json.dumps({user: known.get(user) or secrets.token_hex(8) for user in self.users}))
+
+        parser = configparser.ConfigParser(interpolation=None)
+        parser.read_dict(
+            {
+                "core": {"fernet_key": Fernet.generate_key().decode()},
+                "api": {"secret_key": secrets.token_hex(32)},
+                "api_auth": {"jwt_secret": secrets.token_hex(32)},
+            }
+        )
+        parser.read(self.home / "airflow.cfg")
+        parser.read_dict(self._options())
+        parser.read_dict(self.config)
+        lines = (
+            f"[{section}]\n" + "".join(f"{key} = {value}\n" for key, value in parser[section].items())
+            for section in parser.sections()
+        )
+        _write_private(self.home / "airflow.cfg", "\n".join(lines))
+
+    def _options(self) -> Config:
+        def path(name: str) -> str:
+            return str(self.home / name).replace("%", "%%")
+
+        return {
+            "core": {
+                "executor": "LocalExecutor",
+                "parallelism": "4",
+                "load_examples": "False",
+                "dags_are_paused_at_creation": "False",
+                "min_serialized_dag_update_interval": "0",
+                "auth_manager": "airflow.api_fastapi.auth.managers.simple.simple_auth_manager.SimpleAuthManager",
+                "simple_auth_manager_users": ",".join(f"{user}:{role}" for user, role in self.users.items()),
+                "simple_auth_manager_passwords_file": path("passwords.json"),
+                "execution_api_server_url": f"{self.url}/execution/",
+            },
+            "api": {"host": HOST, "port": str(self.port), "base_url": self.url, "workers": "1"},
+            "dag_processor": {
+                "dag_bundle_config_list": json.dumps(BUNDLES),
+                "dag_bundle_storage_path": path("bundles"),
+                "refresh_interval": "10",
+            },
+        }
+
+    def _is_healthy(self) -> bool:
+        with requests.Session() as session:
+            session.trust_env = False
+            try:
+                health = session.get(f"{self.url}/api/v2/monitor/health", timeout=10).json()
+            except requests.RequestException:
+                return False
+        return all(health[part]["status"] == "healthy" for part in ("scheduler", "dag_processor", "triggerer"))
+
+
+def _write_private(path: Path, text: str) -> None:
+    path.touch(mode=0o600)
+    path.write_text(text)
