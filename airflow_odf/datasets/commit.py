@@ -121,6 +121,11 @@ class Commit:
         inputs = [_present(read) for read in query_inputs]
         return self._add({"kind": "ExecuteTransform", "queryInputs": inputs}, data, watermark)
 
+    def continuation(self, event: Event) -> Event:
+        """An AddData or ExecuteTransform, linked to the one before and without its fields that are None."""
+        checkpoint = (self.state.checkpoint or {}).get("physicalHash")
+        return _present({**event, "prevCheckpoint": checkpoint, "prevOffset": self.state.last_offset})
+
     def publish(self) -> None:
         """Store the blocks and move the head. Raises HeadMoved if it is no longer where this commit began."""
         if not self.changed:
@@ -140,15 +145,8 @@ class Commit:
 
     def _add(self, event: Event, data: DataSlice | None, watermark: int | None) -> Block | None:
         state = self.state
-        event = _present(
-            {
-                **event,
-                "prevCheckpoint": (state.checkpoint or {}).get("physicalHash"),
-                "prevOffset": state.last_offset,
-                "newData": data and data.to_json(),
-                "newWatermark": max((mark for mark in (watermark, state.watermark) if mark is not None), default=None),
-            }
-        )
+        watermark = max((mark for mark in (watermark, state.watermark) if mark is not None), default=None)
+        event = self.continuation({**event, "newData": data and data.to_json(), "newWatermark": watermark})
         if event["kind"] == "AddData" and data is None and event.get("newWatermark") == state.watermark:
             # Several sources may take turns, so what counts is this source's own last state.
             source_state = event.get("newSourceState")

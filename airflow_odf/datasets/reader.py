@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -86,30 +87,48 @@ def prefetched(dataset: Dataset, slices: Iterable[DataSlice]) -> Generator[tuple
 
 @contextmanager
 def open_slice(
-    dataset: Dataset, data: DataSlice, content: bytes | None = None, *, check_hash: bool = False
+    dataset: Dataset,
+    data: DataSlice,
+    content: bytes | None = None,
+    *,
+    check_hash: bool = False,
+    pool: Executor | None = None,
 ) -> Iterator[pq.ParquetFile]:
-    """A slice's file, from storage unless its ``content`` is given. Whatever is wrong with it names it."""
-    with ExitStack() as stack:
-        if content is None:
-            path = stack.enter_context(dataset.storage.local_copy(data.key))
-            if path is None:
+    """A slice's file, from storage unless its ``content`` is given. Whatever is wrong with it names it.
+
+    With a ``pool``, a large file is hashed while it is being read, and a mismatch is raised on leaving.
+    """
+    try:
+        with ExitStack() as stack:
+            if content is not None:
+                source, digest = pa.BufferReader(content), partial(hash_bytes, content)
+            elif path := stack.enter_context(dataset.storage.local_copy(data.key)):
+                source, digest = stack.enter_context(pa.OSFile(str(path))), partial(hash_file, path)
+            else:
                 raise dataset.missing(data.key)
-        try:
-            source = stack.enter_context(pa.BufferReader(content) if content is not None else pa.OSFile(str(path)))
             if source.size() != data.size:
                 raise dataset.corrupt(data.key, f"it does not have the {data.size:,} bytes that its block records")
-            if check_hash and (hash_file(path) if content is None else hash_bytes(content)) != data.physical_hash:
-                raise dataset.corrupt(data.key, "its content does not match its physical hash")
-            file = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False, buffer_size=2**20)
+            if check_hash and pool and content is None:
+                hashing = pool.submit(digest)
+                stack.callback(lambda: _check_hash(dataset, data, hashing.result()))
+            elif check_hash:
+                _check_hash(dataset, data, digest())
+            file = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False)
             if file.metadata.num_rows != data.num_records:
                 raise dataset.corrupt(data.key, f"it has {file.metadata.num_rows:,} records, not {data.num_records:,}")
             yield file
-        except FileNotFoundError:
-            raise dataset.missing(data.key) from None
-        except (pa.ArrowException, OSError) as error:
-            if isinstance(error, MemoryError) or getattr(error, "errno", None):
-                raise
-            raise dataset.corrupt(data.key, f"it cannot be read as the dataset's Parquet ({error})") from error
+    except FileNotFoundError:
+        raise dataset.missing(data.key) from None
+    except (pa.ArrowException, OSError) as error:
+        # A lack of memory or a failing disk says nothing about the file.
+        if isinstance(error, MemoryError) or getattr(error, "errno", None):
+            raise
+        raise dataset.corrupt(data.key, f"it cannot be read as the dataset's Parquet ({error})") from error
+
+
+def _check_hash(dataset: Dataset, data: DataSlice, actual: str) -> None:
+    if actual != data.physical_hash:
+        raise dataset.corrupt(data.key, "its content does not match its physical hash")
 
 
 def read_rows(

@@ -68,7 +68,7 @@ class Bench:
         return DatasetLocation(id=_id(name), account="node", name=name, label=name, storage=storage, **fields)
 
     def dataset(self, name, spec=None, **fields):
-        """A TargetOrder, by default of a root. The inputs of a SetTransform are this bench's datasets of those names."""
+        """A TargetOrder, by default of a root. A SetTransform reads this bench's datasets of those names."""
         spec = {"kind": "Root", "metadata": [], **_plain(spec or {})}
         target = TargetOrder(**{**dict(self.locate(name)), "spec": spec, **fields})
         if target.spec.transform and "inputs" not in fields:

@@ -1,0 +1,164 @@
+"""The GarbageCollection task: removes the blocks, slices and checkpoints that no block reference reaches.
+
+Writers store files before they move the head, so an unreferenced file may be about to be committed. It is removed
+only if it is older than the grace period, or if it was committed once and has not been written since that history was
+abandoned.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from airflow_odf.datasets import cache
+from airflow_odf.datasets.blocks import Block, DataSlice
+from airflow_odf.datasets.commit import RETIRED
+from airflow_odf.datasets.dataset import Dataset
+from airflow_odf.datasets.errors import CorruptFile, InvalidIdentifier, MissingFile
+from airflow_odf.datasets.identifiers import is_identifier, parse_hash
+from airflow_odf.datasets.storage import Entry
+from airflow_odf.tasks.context import TaskContext, count
+from airflow_odf.tasks.report import TaskOutcome
+
+_FOLDERS = ("data", "checkpoints", cache.FOLDER, "blocks")
+# The references are read again after this many files.
+_BATCH = 64
+
+
+class _Reachable:
+    """The keys that any reference has reached since the task began."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset = dataset
+        self.keys: set[str] = set()
+        # Of any schema in the history: taking the mark off a column does not unlink the objects of earlier records.
+        self._link_columns: set[str] = set()
+
+    def refresh(self) -> None:
+        dataset = self._dataset
+        for head in [dataset.head(), *(dataset.ref(entry.key) for entry in dataset.storage.list("refs"))]:
+            if head is not None and f"blocks/{head}" not in self.keys:
+                self._add(head)
+
+    def _add(self, head: str) -> None:
+        slices: list[DataSlice] = []
+        for block in self._dataset.walk(head):
+            if block.key in self.keys:
+                break
+            self.keys.update(_keys_of(block))
+            if data := block.slice:
+                slices.append(data)
+            if block.kind == "SetDataSchema":
+                fields = block.event.get("schema", {}).get("fields", ())
+                self._link_columns |= {field["name"] for field in fields if '"ObjectLink"' in json.dumps(field)}
+        if self._link_columns:
+            self.keys.update(_linked_objects(self._dataset, slices, sorted(self._link_columns)))
+
+
+def run(context: TaskContext) -> TaskOutcome:
+    dataset = context.open(context.target)
+    storage, state = dataset.storage, dataset.state()
+    if not state.exists:
+        # Without a head every file looks like garbage, and a lost head must not cost the data too.
+        context.log(f"{dataset.name} has no chain yet")
+        return TaskOutcome.no_op()
+    cutoff = time.time() - context.settings.gc_grace_period
+
+    # Listed before the references are read, so that whatever is committed in between counts as reachable.
+    retired = [entry for entry in storage.list(RETIRED) if _is_hash_named(entry)]
+    stored = [entry for folder in _FOLDERS for entry in storage.list(folder) if _is_hash_named(entry)]
+    reachable = _Reachable(dataset)
+    reachable.refresh()
+    abandoned = _abandoned(dataset, retired, reachable.keys)
+    unreferenced = [entry for entry in stored if entry.key not in reachable.keys]
+    deadlines = {entry.key: max(cutoff, abandoned.get(entry.key, cutoff)) for entry in unreferenced}
+    garbage = [entry for entry in unreferenced if entry.modified <= deadlines[entry.key]]
+    # Blocks go last and oldest first, so that an interrupted run can still find the rest of an abandoned history.
+    age = {key: index for index, key in enumerate(reversed(abandoned))}
+    garbage.sort(key=lambda entry: (entry.key.startswith("blocks/"), age.get(entry.key, -1)))
+
+    if garbage:
+        context.plan(
+            {
+                "kind": "GarbageCollectionPlan",
+                "datasetId": state.did,
+                "blockHash": state.head,
+                "numFiles": len(garbage),
+                "numBytes": sum(entry.size for entry in garbage),
+            }
+        )
+    removed: list[Entry] = []
+    for index, entry in enumerate(garbage):
+        if index % _BATCH == 0:
+            reachable.refresh()
+        # A writer that needs the same content stores or touches it again, which this condition notices.
+        if entry.key not in reachable.keys and storage.delete(entry.key, unless_modified_after=deadlines[entry.key]):
+            removed.append(entry)
+        context.progress(f"Removed {len(removed):,} of {len(garbage):,} files")
+    for entry in retired:
+        # While its head is still reachable, the swap that it announces may be yet to come.
+        if f"blocks/{_name(entry)}" not in reachable.keys or entry.modified <= cutoff:
+            storage.delete(entry.key, unless_modified_after=entry.modified)
+    freed = sum(entry.size for entry in removed) + storage.discard_unfinished(cutoff)
+
+    spared = len(unreferenced) - len(removed)
+    context.log(
+        f"Removed {count(len(removed), 'file')} of {dataset.name} and freed {count(freed, 'byte')}"
+        + (f"; spared {count(spared, 'recent file')} that a writer may be about to commit" if spared else "")
+    )
+    if not removed and not freed:
+        return TaskOutcome.no_op()
+    return TaskOutcome.success(
+        {"kind": "GarbageCollectionResult", "filesRemoved": len(removed), "filesSpared": spared, "bytesFreed": freed}
+    )
+
+
+def _abandoned(dataset: Dataset, retired: list[Entry], reachable: set[str]) -> dict[str, float]:
+    """When each key of a rewritten history was last abandoned; within a history, newest block first."""
+    times: dict[str, float] = {}
+    for entry in sorted(retired, key=lambda entry: -entry.modified):
+        # An earlier run may have removed a part of it.
+        with suppress(MissingFile, CorruptFile):
+            for block in dataset.walk(_name(entry)):
+                if block.key in reachable or block.key in times:
+                    break
+                for key in _keys_of(block):
+                    times.setdefault(key, entry.modified)
+    return times
+
+
+def _linked_objects(dataset: Dataset, slices: list[DataSlice], columns: list[str]) -> Iterator[str]:
+    """Files in ``data/`` whose hashes appear only in the records, in columns marked as ObjectLink."""
+    from airflow_odf.datasets.reader import open_slice, read_rows
+
+    for data in slices:
+        with open_slice(dataset, data, check_hash=True) as file:
+            for batch in read_rows(file, 0, data.num_records, columns):
+                for text in _strings(batch.to_pydict()):
+                    with suppress(InvalidIdentifier):
+                        yield f"data/{parse_hash(text)}"
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+def _keys_of(block: Block) -> list[str]:
+    return [block.key, *block.files, f"{cache.FOLDER}/{block.hash}"]
+
+
+def _name(entry: Entry) -> str:
+    return entry.key.rpartition("/")[2]
+
+
+def _is_hash_named(entry: Entry) -> bool:
+    """Anything else was put there by a person or another tool. That includes a dataset nested in this one."""
+    folder, _, name = entry.key.rpartition("/")
+    return folder in (*_FOLDERS, RETIRED) and is_identifier(name)
