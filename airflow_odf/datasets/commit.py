@@ -73,6 +73,7 @@ class Commit:
         """Add a block from another copy of the dataset, byte for byte. Its files must be stored before ``publish``."""
         self.state = advance(self.state, block)
         self.blocks.append(block)
+        self.dataset.unpublished[block.hash] = block
         if block.hash == self.base.head:
             self.breaking = False
         if cache.is_milestone(block.sequence):
@@ -132,6 +133,8 @@ class Commit:
             return
         storage = self.dataset.storage
         storage.write_many({block.key: block.data for block in self.blocks})
+        for block in self.blocks:
+            self.dataset.unpublished.pop(block.hash, None)
         self._check_files()
         keeps_records = self.dataset.cache != "ignore"
         if keeps_records:

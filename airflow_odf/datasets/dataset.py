@@ -44,6 +44,8 @@ class Dataset:
         self.name = name or storage.url
         self.block_version = block_version
         self.cache = cache
+        # The blocks of commits in progress, so that their states can be read like any other.
+        self.unpublished: dict[str, Block] = {}
         self._last_state = ChainState()
         self._first_head: str | None = None
 
@@ -77,7 +79,7 @@ class Dataset:
             raise InvalidBlock(f"{key} of {self.name}: {error}", details={"blockHash": block_hash}) from error
 
     def block(self, block_hash: str) -> Block:
-        block = self.find_block(block_hash)
+        block = self.unpublished.get(block_hash) or self.find_block(block_hash)
         if block is None:
             raise self.missing(f"blocks/{block_hash}")
         return block
