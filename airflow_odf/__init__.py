@@ -3,4 +3,25 @@
 The names in ``__all__`` are the public Python API. Every subpackage is private and may change in any release.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from airflow_odf.errors import OdfError
+    from airflow_odf.tasks.custom import TaskCall
+
 __version__ = "0.1.0"
+
+__all__ = ["OdfError", "TaskCall"]
+
+# Loaded on first use, because every Airflow process imports this package while it discovers providers.
+_MODULES = {
+    "OdfError": "airflow_odf.errors",
+    "TaskCall": "airflow_odf.tasks.custom",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name]), name)

@@ -24,14 +24,13 @@ from requests.adapters import HTTPAdapter
 from urllib3.connection import HTTPConnection
 from urllib3.util import parse_url
 
-from airflow_odf import __version__
 from airflow_odf.errors import OdfError
 from airflow_odf.settings import MIB, Settings
 from airflow_odf.tasks import hosts
 
 MAX_REDIRECTS = 10
 SUCCESS = range(200, 300)
-USER_AGENT = f"airflow-odf/{__version__}"
+USER_AGENT = "airflow-odf"
 
 _PORTS = {"http": 80, "https": 443}
 _REDIRECTS = {301, 302, 303, 307, 308}
@@ -152,8 +151,8 @@ class HttpClient:
             request = prepare(method, target, kept, None, label)
         raise Unreachable(f"{label} redirected more than {MAX_REDIRECTS} times.", recoverable=False)
 
-    def send(self, request: requests.PreparedRequest, label: str) -> Response:
-        """One exchange, whatever its status."""
+    def send(self, request: requests.PreparedRequest, label: str, trusted: str | None = None) -> Response:
+        """One exchange, whatever its status. ``trusted`` replaces the usual CA bundle."""
         url = str(request.url)
         proxy = checked_proxy(url, self._settings)
         with _reworded(label):
@@ -161,7 +160,7 @@ class HttpClient:
                 request,
                 stream=True,
                 timeout=self._settings.network_timeout,
-                verify=ca_bundle(),
+                verify=trusted or ca_bundle(),
                 proxies={"all": proxy} if proxy else {},
             )
         return Response(response, label)
