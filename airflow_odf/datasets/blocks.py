@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from airflow_odf.datasets import codec
@@ -101,7 +102,7 @@ class Block:
     def key(self) -> str:
         return f"blocks/{self.hash}"
 
-    @property
+    @cached_property
     def slice(self) -> DataSlice | None:
         return DataSlice.from_json(self.event["newData"]) if "newData" in self.event else None
 

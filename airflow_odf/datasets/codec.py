@@ -19,6 +19,7 @@ from airflow_odf.datasets.identifiers import parse_did, parse_hash
 from airflow_odf.datasets.tables import ENUMS, TABLES, UNIONS, Field, variant_table
 
 _MAX_DEPTH = 100
+_MAX_SLOTS = max(field.slot + 2 for fields in TABLES.values() for field in fields)
 _TIME = struct.Struct("<iHxxII")
 _SCALARS = {
     name: struct.Struct("<" + code)
@@ -147,17 +148,17 @@ class _Reader:
             raise ValueError("it is nested too deeply")
         self._spend(16)
         vtable = position - self._number("i32", position)
-        slots = (self._number("u16", vtable) - 4) // 2
-
-        def locate(slot: int) -> int | None:
-            offset = self._number("u16", vtable + 4 + 2 * slot) if slot < slots else 0
-            return position + offset if offset else None
+        slots = min(max(self._number("u16", vtable) - 4, 0) // 2, _MAX_SLOTS)
+        places = [position + at if at else None for at in struct.unpack_from(f"<{slots}H", self._data, vtable + 4)]
+        places += [None] * (_MAX_SLOTS - slots)
 
         value = {}
         for field in TABLES[name]:
-            at = locate(field.slot)
+            at = places[field.slot]
+            if at is None and field.optional:
+                continue
             if field.type in UNIONS:
-                item = self._union(field.type, at, locate(field.slot + 1), depth)
+                item = self._union(field.type, at, places[field.slot + 1], depth)
             elif _is_inline(field):
                 item = self._inline(field, at)
             else:
@@ -203,7 +204,7 @@ class _Reader:
         return base64.b64encode(content).decode() if type_ == "base64" else content
 
     def _inline(self, field: Field, position: int | None) -> Any:
-        if position is None and (field.optional or field.type == "time"):
+        if position is None and field.type == "time":
             return None
         if position is not None and field.type == "time":
             year, day, seconds, nanos = _TIME.unpack_from(self._data, position)

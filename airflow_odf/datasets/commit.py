@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from airflow_odf.datasets import cache
@@ -100,6 +100,12 @@ class Commit:
         from airflow_odf.datasets.writer import write_slice
 
         return write_slice(self.dataset, self.state, batches, self.state.next_offset if start is None else start)
+
+    def write_slices(self, tables: Iterable[pa.Table]) -> Iterator[DataSlice]:
+        """As ``write_slice`` for each table in turn, but faster, since it works on the next few meanwhile."""
+        from airflow_odf.datasets.writer import write_slices
+
+        return write_slices(self.dataset, self.state, tables)
 
     def add_data(
         self,

@@ -35,6 +35,8 @@ def is_identifier(text: str) -> bool:
 
 def parse_hash(text: str) -> str:
     """The canonical form of a multihash in base16, base58 or base64url."""
+    if _HASH.fullmatch(text):
+        return text
     canonical = "f" + _decode_multibase(text).hex()
     if not _HASH.fullmatch(canonical):
         raise InvalidIdentifier(f"{text[:_MAX_LENGTH]!r} is not a hash: expected {PHYSICAL_PREFIX} and 64 hex digits")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -15,15 +14,13 @@ from airflow_odf.datasets.dataset import HEAD, Dataset
 from airflow_odf.datasets.errors import DatasetNotFound, IncompatibleSchema
 from airflow_odf.datasets.identifiers import hash_file
 from airflow_odf.datasets.logical_hash import LogicalHasher
-from airflow_odf.datasets.reader import open_slice, prefetched, read_rows
+from airflow_odf.datasets.parallel import Workers, map_ahead, threads_for
+from airflow_odf.datasets.reader import is_small, open_slice, read_rows
 from airflow_odf.datasets.state import ChainState
 from airflow_odf.datasets.validation import advance
 from airflow_odf.datasets.writer import counts_from
 
 log = logging.getLogger(__name__)
-
-# Below this many rows, handing a batch to other threads costs more than it saves.
-_PARALLEL_ROWS = 8192
 
 
 @dataclass(frozen=True)
@@ -62,10 +59,16 @@ def verify_dataset(
             slices.append((data, state.vocabulary.offset))
         checkpoints |= {(key, size) for key, size in block.files.items() if key.startswith("checkpoints/")}
 
-    files = prefetched(dataset, [data for data, _ in slices])
-    with ThreadPoolExecutor(min(8, pa.cpu_count()), "odf-verify") as pool, closing(files):
-        for number, ((data, content), (_, offset_column)) in enumerate(zip(files, slices, strict=True), 1):
-            _verify_slice(dataset, data, content, offset_column, pool)
+    # Small files are checked side by side, and large ones one by one with their columns side by side.
+    def check(item: tuple[DataSlice, str]) -> tuple[DataSlice, str]:
+        if is_small(item[0]):
+            _verify_slice(dataset, *item)
+        return item
+
+    with closing(map_ahead(check, slices, threads_for(dataset.storage))) as checked:
+        for number, (data, offset_column) in enumerate(checked, 1):
+            if not is_small(data):
+                _verify_slice(dataset, data, offset_column)
             on_progress(f"Checked {number:,} of {len(slices):,} slices")
     for key, size in sorted(checkpoints):
         _verify_checkpoint(dataset, key, size)
@@ -74,8 +77,8 @@ def verify_dataset(
     return Verified(state, len(blocks), len(slices), len(checkpoints), state.next_offset, size)
 
 
-def _verify_slice(dataset: Dataset, data: DataSlice, content: bytes | None, offset_column: str, pool: Executor) -> None:
-    with open_slice(dataset, data, content, check_hash=True, pool=pool) as file:
+def _verify_slice(dataset: Dataset, data: DataSlice, offset_column: str) -> None:
+    with open_slice(dataset, data, check_hash=True) as file, Workers(not is_small(data)) as workers:
         schema = file.schema_arrow
         if schema.names.count(offset_column) != 1:
             raise dataset.corrupt(data.key, f"it has no column '{offset_column}'")
@@ -85,20 +88,12 @@ def _verify_slice(dataset: Dataset, data: DataSlice, content: bytes | None, offs
             raise dataset.corrupt(data.key, str(error)) from error
 
         position, doubtful = data.start, False
-        running: list[Future[None]] = []
         for batch in read_rows(file, 0, data.num_records):
             if not counts_from(batch.column(offset_column), position):
                 raise dataset.corrupt(data.key, f"its offsets are not {data.start} to {data.end}, as its block records")
             position += len(batch)
             doubtful = doubtful or any(map(_has_nulls_at_two_levels, batch.columns))
-            for job in running:
-                job.result()
-            if len(batch) < _PARALLEL_ROWS:
-                hasher.update(batch)
-            else:
-                running = [pool.submit(job) for job in hasher.jobs(batch)]
-        for job in running:
-            job.result()
+            workers.start(hasher.jobs(batch), len(batch))
         written_in_rust = (file.metadata.created_by or "").startswith(("parquet-rs", "datafusion"))
 
     if hasher.digest() != data.logical_hash:

@@ -19,6 +19,7 @@ from airflow_odf.datasets.identifiers import LOGICAL_PREFIX
 from airflow_odf.datasets.schemas import is_list
 
 _BYTES = pa.large_binary()
+_NOTHING, _NULL, _FALSE, _TRUE = (pa.scalar(value, _BYTES) for value in (b"", b"\0", b"\1", b"\2"))
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 _BINARIES = (pa.binary(), pa.large_binary(), pa.binary_view())
 _UNITS = ("s", "ms", "us", "ns")
@@ -35,12 +36,12 @@ class LogicalHasher:
         self._declare(schema, 0)
 
     def update(self, batch: pa.RecordBatch | pa.Table) -> None:
-        for job in self.jobs(batch):
-            job()
+        for hasher, column in zip(self._leaves, _leaves(batch.columns), strict=True):
+            _feed(hasher, column)
 
     def jobs(self, batch: pa.RecordBatch | pa.Table) -> list[Callable[[], None]]:
-        """``update`` in pieces that may run in parallel, largest first. All must end before the next batch's begin."""
-        columns = sorted(zip(self._leaves, _leaves(batch.columns), strict=True), key=lambda pair: -pair[1].nbytes)
+        """``update`` in pieces that may run in parallel. All must end before the next batch's begin."""
+        columns = zip(self._leaves, _leaves(batch.columns), strict=True)
         return [functools.partial(_feed, hasher, column) for hasher, column in columns]
 
     def digest(self) -> str:
@@ -121,7 +122,7 @@ def _is_raw(type_: pa.DataType) -> bool:
 def _encode(array: pa.Array) -> pa.Array:
     """What each row feeds the hasher, as a binary array without nulls."""
     if pa.types.is_boolean(array.type):
-        encoded = pc.if_else(array, pa.scalar(b"\2", _BYTES), pa.scalar(b"\1", _BYTES))
+        encoded = pc.if_else(array, _TRUE, _FALSE)
     elif _is_raw(array.type):
         encoded = _raw(array)
     elif is_list(array.type):
@@ -136,7 +137,7 @@ def _encode(array: pa.Array) -> pa.Array:
     else:
         values = array.cast(_BYTES)
         encoded = _prefixed(pc.binary_length(values), values)
-    return encoded.fill_null(pa.scalar(b"\0", _BYTES)) if encoded.null_count else encoded
+    return encoded.fill_null(_NULL) if encoded.null_count else encoded
 
 
 def _raw(array: pa.Array) -> pa.Array:
@@ -144,4 +145,4 @@ def _raw(array: pa.Array) -> pa.Array:
 
 
 def _prefixed(lengths: pa.Array, values: pa.Array) -> pa.Array:
-    return pc.binary_join_element_wise(_raw(lengths), values, pa.scalar(b"", _BYTES))
+    return pc.binary_join_element_wise(_raw(lengths), values, _NOTHING)

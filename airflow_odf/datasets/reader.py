@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from itertools import chain, islice
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,12 +15,12 @@ from airflow_odf.datasets.blocks import DataSlice
 from airflow_odf.datasets.dataset import Dataset
 from airflow_odf.datasets.errors import IncompatibleSchema
 from airflow_odf.datasets.identifiers import hash_bytes, hash_file
+from airflow_odf.datasets.parallel import map_ahead, threads_for
 from airflow_odf.datasets.schemas import arrow_schema
 from airflow_odf.datasets.state import ChainState
 
 _BATCH_ROWS = 64 * 1024
 _BATCH_BYTES = 16 * 2**20
-# A file up to this size is fetched whole, ahead of its turn.
 _SMALL_FILE = 4 * 2**20
 
 
@@ -57,59 +57,48 @@ def read_slices(
     check_hashes: bool = False,
 ) -> Iterator[pa.RecordBatch]:
     """The columns of ``schema`` from the given slices, as in ``read_records``."""
-    with closing(prefetched(dataset, slices)) as files:
-        for data, content in files:
-            last = data.end if end is None else min(end, data.end)
-            with open_slice(dataset, data, content, check_hash=check_hashes) as file:
-                for batch in read_rows(file, max(start - data.start, 0), last - data.start + 1, schema.names):
-                    yield _conform(batch, schema)
+    names = schema.names
+
+    def stream(data: DataSlice) -> Iterator[pa.RecordBatch]:
+        last = data.end if end is None else min(end, data.end)
+        with open_slice(dataset, data, check_hash=check_hashes) as file:
+            for batch in read_rows(file, max(start - data.start, 0), last - data.start + 1, names):
+                yield _conform(batch, schema)
+
+    def fetch(data: DataSlice) -> Iterable[pa.RecordBatch]:
+        if not is_small(data):
+            return stream(data)
+        # A small file can hold a great deal, so only its first batches are decoded ahead.
+        batches = stream(data)
+        return chain(list(islice(batches, 2)), batches)
+
+    with closing(map_ahead(fetch, slices, threads_for(dataset.storage))) as files:
+        yield from chain.from_iterable(files)
 
 
-def prefetched(dataset: Dataset, slices: Iterable[DataSlice]) -> Generator[tuple[DataSlice, bytes | None], None, None]:
-    """Each slice with its content, if it is small. Remote storage is asked for several at a time."""
-    storage = dataset.storage
-
-    def fetch(data: DataSlice) -> tuple[DataSlice, bytes | None]:
-        return data, storage.read(data.key, data.size + 1) if data.size <= _SMALL_FILE else None
-
-    if storage.concurrency == 1:
-        yield from map(fetch, slices)
-        return
-    with ThreadPoolExecutor(storage.concurrency, "odf-read") as pool:
-        ahead: deque[Future[tuple[DataSlice, bytes | None]]] = deque()
-        for data in slices:
-            ahead.append(pool.submit(fetch, data))
-            if len(ahead) > storage.concurrency:
-                yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()
+def is_small(data: DataSlice) -> bool:
+    """A small file is held in memory, and several are worked on at once. A large one is streamed."""
+    return data.size <= _SMALL_FILE
 
 
 @contextmanager
-def open_slice(
-    dataset: Dataset,
-    data: DataSlice,
-    content: bytes | None = None,
-    *,
-    check_hash: bool = False,
-    pool: Executor | None = None,
-) -> Iterator[pq.ParquetFile]:
-    """A slice's file, from storage unless its ``content`` is given. Whatever is wrong with it names it.
+def open_slice(dataset: Dataset, data: DataSlice, *, check_hash: bool = False) -> Iterator[pq.ParquetFile]:
+    """A slice's file. Whatever is wrong with it raises an error that names it.
 
-    With a ``pool``, a large file is hashed while it is being read, and a mismatch is raised on leaving.
+    A large file is hashed while it is being read, so a mismatch is raised only on leaving.
     """
     try:
         with ExitStack() as stack:
-            if content is not None:
+            if is_small(data) and (content := dataset.storage.read(data.key, data.size + 1)) is not None:
                 source, digest = pa.BufferReader(content), partial(hash_bytes, content)
-            elif path := stack.enter_context(dataset.storage.local_copy(data.key)):
+            elif not is_small(data) and (path := stack.enter_context(dataset.storage.local_copy(data.key))):
                 source, digest = stack.enter_context(pa.OSFile(str(path))), partial(hash_file, path)
             else:
                 raise dataset.missing(data.key)
             if source.size() != data.size:
                 raise dataset.corrupt(data.key, f"it does not have the {data.size:,} bytes that its block records")
-            if check_hash and pool and content is None:
-                hashing = pool.submit(digest)
+            if check_hash and not is_small(data):
+                hashing = stack.enter_context(ThreadPoolExecutor(1)).submit(digest)
                 stack.callback(lambda: _check_hash(dataset, data, hashing.result()))
             elif check_hash:
                 _check_hash(dataset, data, digest())
@@ -146,7 +135,11 @@ def read_rows(
             position += group.num_rows
             continue
         rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)))
-        for batch in file.iter_batches(rows, row_groups=[index], columns=columns, use_threads=False):
+        if rows >= group.num_rows:
+            batches = file.read_row_group(index, columns, use_threads=False).to_batches()
+        else:
+            batches = file.iter_batches(rows, [index], columns, use_threads=False)
+        for batch in batches:
             low, high = max(first - position, 0), min(stop - position, len(batch))
             position += len(batch)
             if low < high:

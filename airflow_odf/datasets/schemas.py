@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import base64
+import functools
+import json
 import struct
 from collections.abc import Iterable
 from typing import Any
@@ -40,7 +42,12 @@ _UNIT_NAMES = {unit: name for name, unit in _UNITS.items()}
 def arrow_schema(state: ChainState) -> pa.Schema | None:
     """The dataset's schema, with one Arrow type for each ODF type; None if it has none yet."""
     event = state.events.get("SetDataSchema")
-    return None if event is None else to_arrow(schema_of(event))
+    return None if event is None else _arrow_schema(json.dumps(event))
+
+
+@functools.lru_cache(maxsize=16)
+def _arrow_schema(event: str) -> pa.Schema:
+    return to_arrow(schema_of(json.loads(event)))
 
 
 def system_fields(vocabulary: Vocabulary, event_time: pa.DataType = TIMESTAMP) -> list[pa.Field]:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
-from itertools import chain
+from contextlib import closing
+from functools import partial
 from typing import BinaryIO
 
 import pyarrow as pa
@@ -18,6 +17,7 @@ from airflow_odf.datasets.dataset import Dataset
 from airflow_odf.datasets.errors import IncompatibleSchema, InvalidRecords, StorageError
 from airflow_odf.datasets.identifiers import PHYSICAL_PREFIX
 from airflow_odf.datasets.logical_hash import LogicalHasher
+from airflow_odf.datasets.parallel import Workers, map_ahead, threads_for
 from airflow_odf.datasets.schemas import arrow_schema, is_list, stored_schema
 from airflow_odf.datasets.state import ChainState
 
@@ -26,34 +26,51 @@ Records = pa.RecordBatch | pa.Table
 # A row group ends at whichever comes first. Two groups are in memory at a time.
 _GROUP_ROWS = 128 * 1024
 _GROUP_BYTES = 32 * 2**20
-_SAMPLE_ROWS = 2048
-_THREADS = 4
+_SAMPLE_ROWS = 1024
 
 
-def write_slice(dataset: Dataset, state: ChainState, batches: Iterable[Records], start: int) -> DataSlice | None:
+def write_slice(
+    dataset: Dataset, state: ChainState, batches: Iterable[Records], start: int, *, threads: bool = True
+) -> DataSlice | None:
     """Store records as one file under ``data/``; None if there are none. See ``Commit.write_slice``."""
     groups = _row_groups(batches, state)
-    first = next(groups, None)
-    if first is None:
+    group = next(groups, None)
+    if group is None:
         return None
-    hasher, end = LogicalHasher(first.schema), start
+    hasher, end = LogicalHasher(group.schema), start
     with dataset.storage.staging() as path:
-        with ExitStack() as stack:
-            sink = _HashingSink(stack.enter_context(path.open("wb", buffering=0)))
-            parquet = stack.enter_context(_parquet_writer(sink, first))
-            pool = stack.enter_context(ThreadPoolExecutor(min(_THREADS, pa.cpu_count() + 1), "odf-write"))
-            running: list[Future[None]] = []
+        with (
+            path.open("wb", buffering=0) as file,
+            _parquet_writer(sink := _HashingSink(file), group) as parquet,
+            Workers(threads) as workers,
+        ):
             # Each group is encoded and hashed while the caller produces the next.
-            for group in chain([first], groups):
-                _check_offsets(group.column(state.vocabulary.offset), end)
+            while group is not None:
+                if not counts_from(group.column(state.vocabulary.offset), end):
+                    raise InvalidRecords(f"the offsets of the records must count up from {end} without gaps")
                 end += len(group)
-                _finish(running)
-                running = [pool.submit(parquet.write_table, group, len(group)), *map(pool.submit, hasher.jobs(group))]
-            _finish(running)
+                workers.start([partial(parquet.write_table, group, len(group)), *hasher.jobs(group)], len(group))
+                group = next(groups, None)
         data = DataSlice(hasher.digest(), PHYSICAL_PREFIX + sink.hasher.hexdigest(), start, end - 1, sink.size)
         # Written even if the same file is there: that one may be old garbage, about to be collected.
         dataset.storage.put_file(data.key, path)
     return data
+
+
+def write_slices(dataset: Dataset, state: ChainState, tables: Iterable[pa.Table]) -> Iterator[DataSlice]:
+    """Store each table as a file of its own, several at a time. See ``Commit.write_slices``."""
+
+    def numbered() -> Iterator[tuple[pa.Table, int]]:
+        start = state.next_offset
+        for table in tables:
+            yield table, start
+            start += len(table)
+
+    def write(part: tuple[pa.Table, int]) -> DataSlice | None:
+        return write_slice(dataset, state, [part[0]], part[1], threads=len(part[0]) > _GROUP_ROWS)
+
+    with closing(map_ahead(write, numbered(), threads_for(dataset.storage))) as written:
+        yield from filter(None, written)
 
 
 class _HashingSink:
@@ -76,11 +93,6 @@ class _HashingSink:
         return len(data)
 
 
-def _finish(jobs: list[Future[None]]) -> None:
-    for job in jobs:
-        job.result()
-
-
 def _parquet_writer(sink: _HashingSink, first: pa.Table) -> pq.ParquetWriter:
     # Trying a dictionary on a column of mostly distinct values costs time and makes the file larger.
     sample = first.slice(0, _SAMPLE_ROWS)
@@ -89,7 +101,7 @@ def _parquet_writer(sink: _HashingSink, first: pa.Table) -> pq.ParquetWriter:
         for field, column in zip(sample.schema, sample.columns, strict=True)
         if not pa.types.is_nested(field.type)
         and field.type != pa.float16()
-        and pc.count_distinct(column).as_py() <= len(sample) // 2
+        and len(column.unique()) <= len(sample) * 0.7
     ]
     return pq.ParquetWriter(
         sink,
@@ -106,30 +118,36 @@ def _parquet_writer(sink: _HashingSink, first: pa.Table) -> pq.ParquetWriter:
 def _row_groups(batches: Iterable[Records], state: ChainState) -> Iterator[pa.Table]:
     """The records in the types that reading the file will give, since those are what the logical hash is about."""
     schema = None
-    pending: list[pa.Table] = []
+    pending: list[pa.RecordBatch] = []
     rows = size = 0
-    for batch in batches:
-        if not len(batch):
+    for records in batches:
+        if not len(records):
             continue
-        schema = schema or _file_schema(state)
-        table = _conform(batch, schema)
-        row_size = max(1, table.nbytes // len(table))
-        while len(table):
-            pending.append(table.slice(0, min(_GROUP_ROWS - rows, (_GROUP_BYTES - size) // row_size + 1)))
-            table = table.slice(len(pending[-1]))
-            rows += len(pending[-1])
-            size += len(pending[-1]) * row_size
-            if rows >= _GROUP_ROWS or size >= _GROUP_BYTES:
-                yield _join(pending)
-                pending, rows, size = [], 0, 0
+        if schema is None:
+            schema = _file_schema(state)
+        if records.schema != schema:
+            records = _conform(records, schema)
+        for batch in records.to_batches() if isinstance(records, pa.Table) else [records]:
+            row_size = batch.nbytes // max(1, len(batch)) + 1
+            while len(batch):
+                room = min(_GROUP_ROWS - rows, (_GROUP_BYTES - size) // row_size + 1, len(batch))
+                pending.append(batch.slice(0, room))
+                batch, rows, size = batch.slice(room), rows + room, size + room * row_size
+                if rows >= _GROUP_ROWS or size >= _GROUP_BYTES:
+                    yield _join(pending)
+                    pending, rows, size = [], 0, 0
     if pending:
         yield _join(pending)
 
 
-def _join(tables: list[pa.Table]) -> pa.Table:
-    table = pa.concat_tables(tables)
+def _join(batches: list[pa.RecordBatch]) -> pa.Table:
+    table = pa.Table.from_batches(batches)
     # Copying pays only when the pieces are small.
-    return table.combine_chunks() if table.column(0).num_chunks * 4096 > len(table) else table
+    if len(table) < len(batches) * 4096:
+        table = table.combine_chunks()
+    for field, column in zip(table.schema, table.columns, strict=True):
+        _check_nulls(field, column, field.name)
+    return table
 
 
 def _file_schema(state: ChainState) -> pa.Schema:
@@ -150,7 +168,6 @@ def _conform(batch: Records, schema: pa.Schema) -> pa.Table:
             columns.append(column if column.type == field.type else column.cast(field.type))
         except pa.ArrowException as error:
             raise InvalidRecords(f"column '{field.name}' cannot be stored as {field.type}: {error}") from error
-        _check_nulls(field, columns[-1], field.name)
     return pa.Table.from_arrays(columns, schema=schema)
 
 
@@ -170,8 +187,3 @@ def counts_from(offsets: pa.Array | pa.ChunkedArray, start: int) -> bool:
         return False
     steps = pc.subtract(offsets.slice(1), offsets.slice(0, len(offsets) - 1))
     return bool(pc.all(pc.equal(steps, pa.scalar(1, offsets.type)), min_count=0).as_py())
-
-
-def _check_offsets(offsets: pa.ChunkedArray, start: int) -> None:
-    if not counts_from(offsets, start):
-        raise InvalidRecords(f"the offsets of the records must count up from {start} without gaps")

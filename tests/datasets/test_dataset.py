@@ -88,7 +88,7 @@ def test_a_stale_damaged_or_misplaced_cache_never_changes_an_answer(tmp_path):
                     lambda key, content: storage.delete(key),
                     lambda key, content: storage.write(key, content[: len(content) // 2 + 1]),
                     lambda key, content: storage.write(key, content.replace(b'"once"', b'"onca"')),
-                    lambda key, content: storage.write(rng.choice(entries), content),
+                    lambda key, content, entries=entries: storage.write(rng.choice(entries), content),
                 ]
             )(key, content)
 

@@ -156,3 +156,14 @@ def test_arrow_types_map_to_odf_types_and_back():
         assert schemas.canonical(pa.schema([("x", before)])) == pa.schema([("x", after)])
     with pytest.raises(IncompatibleSchema, match="column 'x'"):
         schemas.from_arrow(pa.schema([("x", pa.month_day_nano_interval())]))
+
+
+def test_slices_written_side_by_side_come_back_in_order(commit):
+    add_rows(commit, [{"n": 0}])
+    names = schemas.arrow_schema(commit.state).names
+    bounds = [(1, 4), (4, 4), *((start, start + 2) for start in range(4, 40, 2))]
+    tables = (pa.table([pa.arange(a, b), *[pa.repeat(0, b - a)] * 3, pa.arange(a, b)], names=names) for a, b in bounds)
+    for data in commit.write_slices(tables):
+        commit.add_data(data)
+    assert read(commit)["n"].to_pylist() == list(range(40))
+    assert len(commit.dataset.slices(commit.state)) == 20

@@ -1,0 +1,61 @@
+"""Overlapping work that releases the GIL, such as hashing, Parquet and requests, without reordering it."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self, TypeVar
+
+from airflow_odf.datasets.storage import Storage
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_THREADS = min(8, os.cpu_count() or 1)
+# Below this many rows, handing a batch to other threads costs more than it saves.
+_PARALLEL_ROWS = 8192
+
+
+class Workers:
+    """Runs the jobs for one batch of records in the background, once those for the previous batch have ended."""
+
+    def __init__(self, threads: bool = True) -> None:
+        self._pool = ThreadPoolExecutor(_THREADS, "odf") if threads else None
+        self._running: list[Future[None]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self._pool:
+            self._pool.shutdown()
+        if kind is None:
+            self.start([], 0)
+
+    def start(self, jobs: Iterable[Callable[[], None]], rows: int) -> None:
+        while self._running:
+            self._running.pop().result()
+        for job in jobs:
+            if self._pool and rows >= _PARALLEL_ROWS:
+                self._running.append(self._pool.submit(job))
+            else:
+                job()
+
+
+def threads_for(storage: Storage) -> int:
+    """How many files are worth working on at once."""
+    return max(_THREADS, storage.concurrency)
+
+
+def map_ahead(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Generator[Result, None, None]:
+    """Like ``map``, but works on a few items ahead of the consumer. Unlike ``Executor.map``, on no more than that."""
+    with ThreadPoolExecutor(threads, "odf") as pool:
+        ahead: deque[Future[Result]] = deque()
+        for item in items:
+            ahead.append(pool.submit(function, item))
+            if len(ahead) > threads:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
