@@ -190,6 +190,7 @@ class TextRead(BaseRead):
     encoding: Text = "utf8"
     date_format: Text = "rfc3339"
     timestamp_format: Text = "rfc3339"
+    decimal_separator: Literal[".", ","] | None = None
 
 
 class CsvRead(TextRead):
@@ -202,6 +203,7 @@ class CsvRead(TextRead):
     header: bool = False
     infer_schema: bool = False
     null_value: str = ""
+    skip_rows: Count = 0
 
 
 class JsonRead(TextRead):
