@@ -19,6 +19,7 @@ import requests
 from cryptography.fernet import Fernet
 
 from airflow_odf.errors import OdfError
+from airflow_odf.provider.names import BUNDLE_CLASS
 
 HOST = "127.0.0.1"
 
@@ -32,7 +33,7 @@ COMPONENTS = {
 
 BUNDLES = [
     {"name": "dags-folder", "classpath": "airflow.dag_processing.bundles.local.LocalDagBundle", "kwargs": {}},
-    {"name": "odf", "classpath": "airflow_odf.provider.bundle.OdfBundle", "kwargs": {}},
+    {"name": "odf", "classpath": BUNDLE_CLASS, "kwargs": {}},
 ]
 
 _START_TIMEOUT = 600
@@ -80,12 +81,8 @@ class LocalAirflow:
 
     def start(self) -> None:
         """Set up the home, start every component and wait until all are healthy. Call ``stop`` even if this fails."""
-        with socket.socket() as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            try:
-                probe.bind((HOST, self.port))
-            except (OSError, OverflowError) as error:
-                raise LocalAirflowError(f"Cannot listen on port {self.port}: {error}. Choose another port.") from None
+        if not _is_free(self.port):
+            raise LocalAirflowError(f"Cannot listen on {HOST}:{self.port}. Choose another port.")
         self.configure()
         if self.spawn("migrate", "db", "migrate").wait():
             self.check()
@@ -139,10 +136,11 @@ class LocalAirflow:
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(max(0, deadline - time.monotonic()))
         finally:
-            for straggler in (*running, *descendants):
+            for straggler in descendants:
                 with suppress(psutil.NoSuchProcess):
                     straggler.kill()
             for process in running:
+                process.kill()
                 process.wait()
 
     def configure(self) -> None:
@@ -203,6 +201,20 @@ class LocalAirflow:
             except requests.RequestException:
                 return False
         return all(health[part]["status"] == "healthy" for part in ("scheduler", "dag_processor", "triggerer"))
+
+
+def first_free_port(start: int) -> int:
+    return next((port for port in range(start, start + 100) if _is_free(port)), start)
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((HOST, port))
+        except (OSError, OverflowError):
+            return False
+    return True
 
 
 def _write_private(path: Path, text: str) -> None:

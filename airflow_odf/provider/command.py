@@ -29,6 +29,6 @@ def get_cli_commands() -> list[ActionCommand]:
             name="odf",
             help="Manage Open Data Fabric flows and datasets",
             func=_run,
-            args=[_Everything(("arguments",))],
+            args=[_Everything(("arguments",))],  # type: ignore[no-untyped-call]
         )
     ]

@@ -11,12 +11,12 @@ from itertools import islice
 from typing import Any, Literal
 
 from pydantic import ValidationError
-from sqlalchemy import Row, Select, and_, delete, literal_column, or_, select, union
+from sqlalchemy import Select, and_, delete, literal_column, or_, select, union
 from sqlalchemy.orm import Session, object_session
 
 from airflow_odf.node.orchestrator import RunRequest, RunState, TaskState
 from airflow_odf.provider.internals import DagRun, Log, TaskInstance, XComModel
-from airflow_odf.provider.names import DAG_PREFIX, REPORT_KEY, REQUEST_KEY, RUN_PREFIX, RUN_TYPE
+from airflow_odf.provider.names import DAG_PREFIX, REPORT_KEY, REQUEST_KEY, RUN_TYPE, is_issued
 from airflow_odf.tasks.report import TaskReport
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ RunKey = tuple[str, str]
 _ABORTED = "odf_run_aborted"
 _ANSWERED = "odf_request_answered"
 
-_TASK_STATES: dict[str | None, Literal["running", "success", "failed", "skipped", "upstream_failed"]] = {
+_TASK_STATES: dict[str | None, Literal["waiting", "running", "success", "failed", "skipped", "upstream_failed"]] = {
     "running": "running",
     "success": "success",
     "failed": "failed",
@@ -92,7 +92,7 @@ def mark_aborted(row: DagRun | TaskInstance) -> None:
         session.add(Log(event=_ABORTED, dag_id=row.dag_id, run_id=row.run_id, owner="odf"))
 
 
-def _unfinished(state: str) -> Select[tuple[int]]:
+def _unfinished(state: str) -> Select[Any]:
     # Airflow's indexes of queued and of running runs are partial, and serve only a literal.
     return select(DagRun.id).where(
         DagRun.state == literal_column(f"'{state}'"),
@@ -127,7 +127,7 @@ def read_requests(session: Session) -> list[RunRequest]:
             continue
         created = run.created_at or run.run_after
         request_key = f"{run.id}-{created:%Y%m%d%H%M%S%f}-{run.clear_number}"
-        issued = run.run_type == RUN_TYPE and run.run_id.startswith(RUN_PREFIX) and not run.clear_number
+        issued = is_issued(run.run_id, run.run_type) and not run.clear_number
         if issued or not run.dag_id.startswith(DAG_PREFIX) or is_answered(session, run.dag_id, run.run_id, request_key):
             _remove_trace(session, run.dag_id, run.run_id)
         else:
@@ -151,7 +151,7 @@ def _remove_trace(session: Session, dag_id: str, run_id: str) -> None:
     session.execute(delete(XComModel).filter_by(key=REQUEST_KEY, dag_id=dag_id, run_id=run_id))
 
 
-def _who_cleared(session: Session, run: Row[Any]) -> str | None:
+def _who_cleared(session: Session, run: Any) -> str | None:
     """A run does not say who cleared it; the audit log does, just before the run is queued again."""
     moment = run.queued_at or datetime.now(UTC)
     entries = session.execute(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Collection
 
+BUNDLE_CLASS = "airflow_odf.provider.bundle.OdfBundle"
 DAG_PREFIX = "odf."
 RUN_PREFIX = "odf__"
 DIGEST_TAG = "odf-shape:"
@@ -16,6 +17,9 @@ RUN_TYPE = "scheduled"
 # XCom keys: a task's TaskReport, and the trace that a task of a request leaves until the controller has answered.
 REPORT_KEY = "odf_report"
 REQUEST_KEY = "odf_request"
+
+# The values of a managed Connection are JSON in its password, the one field that Airflow never shows to anyone.
+MANAGED_CONNECTION_TYPE = "odf_values"
 
 STUB_COUNT = 32
 

@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from airflow.configuration import conf as airflow_conf
+from cryptography.fernet import InvalidToken
 from sqlalchemy import and_, func, select, update
 from sqlalchemy.orm import Session
 
@@ -36,12 +37,11 @@ from airflow_odf.provider.internals import (
     set_dag_run_state_to_success,
     stats,
 )
-from airflow_odf.provider.names import DAG_PREFIX, DIGEST_TAG, RUN_TYPE, asset_uri
+from airflow_odf.provider.names import DAG_PREFIX, DIGEST_TAG, MANAGED_CONNECTION_TYPE, RUN_TYPE, asset_uri
 from airflow_odf.tasks.report import DatasetChange
 
 log = logging.getLogger(__name__)
 
-MANAGED_CONNECTION_TYPE = "odf_values"
 _MAX_NOTE_LENGTH = 1000
 _PAUSED = select(DagModel.dag_id).where(DagModel.is_paused, DagModel.dag_id.startswith(DAG_PREFIX))
 
@@ -166,17 +166,24 @@ class AirflowOrchestrator:
                 if row is None:
                     row = Connection(conn_id=conn_id)
                     session.add(row)
-                extra = json.dumps(dict(values), sort_keys=True)
-                if row.conn_type != MANAGED_CONNECTION_TYPE or row.extra != extra:
+                packed = json.dumps(dict(values), sort_keys=True)
+                if row.conn_type != MANAGED_CONNECTION_TYPE or _password(row) != packed:
                     row.conn_type = MANAGED_CONNECTION_TYPE
                     row.description = "Written from an ODF manifest. Changes made here are overwritten."
-                    row.extra = extra
+                    row.password = packed
 
     def gauge(self, name: str, value: float) -> None:
         stats.gauge(_metric(name), value)
 
     def count(self, name: str, tags: Mapping[str, str] | None = None) -> None:
         stats.incr(_metric(name), tags=dict(tags or {}))
+
+
+def _password(connection: Connection) -> str | None:
+    try:
+        return connection.get_password()
+    except InvalidToken:
+        return None
 
 
 def _metric(name: str) -> str:

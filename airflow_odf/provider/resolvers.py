@@ -10,6 +10,7 @@ from airflow.sdk.exceptions import AirflowNotFoundException
 from airflow.sdk.log import mask_secret
 
 from airflow_odf.errors import OdfError
+from airflow_odf.provider.names import MANAGED_CONNECTION_TYPE
 from airflow_odf.tasks.values import Connection, Resolver
 
 
@@ -55,6 +56,8 @@ class ServerResolver(Resolver):
 
 def _fields(found: Any) -> Connection:
     try:
+        if found.conn_type == MANAGED_CONNECTION_TYPE:
+            return Connection(extra=dict(json.loads(found.password)))
         extra = dict(json.loads(found.extra or "{}"))
     except (ValueError, TypeError):
         # The cause would quote a part of the text.

@@ -22,6 +22,9 @@ import requests
 import yaml
 
 from airflow_odf.cli.local_airflow import BUNDLES, LocalAirflow
+from airflow_odf.datasets.dataset import Dataset
+from airflow_odf.datasets.reader import read_records
+from airflow_odf.datasets.storage import storage_at
 from airflow_odf.settings import Settings
 from tests.support import eventually, free_port
 
@@ -88,6 +91,34 @@ class Airflow:
             storage_url=self.config.get("odf", "storage_url", fallback=storage),
             fernet_keys=(self.config.get("core", "fernet_key"),),
         )
+
+    def dataset(self, name, account="node"):
+        """A dataset in this Airflow's local storage, to read or to write behind its back."""
+        return Dataset(storage_at(f"{self.settings.storage_url}{account}/{name}/"), name=name)
+
+    def column(self, name, column="n"):
+        """One column of a dataset's records, in offset order."""
+        dataset = self.dataset(name)
+        state = dataset.state()
+        if state.last_offset is None:
+            return []
+        return read_records(dataset, state, check_hashes=True).read_all()[column].to_pylist()
+
+    def flow_runs(self, dag_id, count=1):
+        """The store's records of a DAG's FlowRuns, oldest first, once at least `count` have finished."""
+
+        def finished():
+            with self.node.store.read() as tx:
+                runs = [run for run in tx.runs.recent(limit=None) if run.dag_id == dag_id and run.outcome]
+            return sorted(runs, key=lambda run: run.created_at) if len(runs) >= count else None
+
+        return self.wait(finished, f"{count} finished FlowRuns of {dag_id}")
+
+    @cached_property
+    def node(self):
+        from airflow_odf.node.node import Node
+
+        return Node(self.settings)
 
     def password(self, user):
         return self.local.passwords[user]
