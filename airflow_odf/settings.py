@@ -33,6 +33,7 @@ class Settings:
     max_push_size: int = 32 * MIB
     max_request_size: int = 4 * MIB
     max_nesting: int = 32
+    sql_memory_limit: int = GIB
     network_timeout: float = 60
     gc_grace_period: float = 24 * 3600
 

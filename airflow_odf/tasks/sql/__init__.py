@@ -1,0 +1,1 @@
+"""SQL over Arrow streams and datasets, on DataFusion."""
