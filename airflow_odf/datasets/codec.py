@@ -152,7 +152,7 @@ class _Reader:
         places = [position + at if at else None for at in struct.unpack_from(f"<{slots}H", self._data, vtable + 4)]
         places += [None] * (_MAX_SLOTS - slots)
 
-        value = {}
+        value: dict[str, Any] = {}
         for field in TABLES[name]:
             at = places[field.slot]
             if at is None and field.optional:

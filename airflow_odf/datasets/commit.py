@@ -195,7 +195,7 @@ class Commit:
 
     def _landed(self) -> bool:
         """A swap whose reply was lost may have happened, and another writer may already have built on it."""
-        return bool(self.blocks) and self.dataset.contains(self.dataset.state(), self.blocks[-1].hash)
+        return bool(self.blocks) and self.dataset.has_moved(self.base.head, self.blocks[-1].hash, self.breaking)
 
 
 def _present(fields: dict[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from airflow_odf.datasets.errors import (
     MissingFile,
 )
 from airflow_odf.datasets.identifiers import hash_bytes, parse_hash
-from airflow_odf.datasets.state import ChainState
+from airflow_odf.datasets.state import STRIDE, ChainState
 from airflow_odf.datasets.storage import Storage
 
 HEAD = "refs/head"
@@ -46,6 +46,7 @@ class Dataset:
         self.cache = cache
         # The blocks of commits in progress, so that their states can be read like any other.
         self.unpublished: dict[str, Block] = {}
+        self._read_ahead: dict[str, bytes | None] = {}
         self._last_state = ChainState()
         self._first_head: str | None = None
 
@@ -68,7 +69,7 @@ class Dataset:
     def find_block(self, block_hash: str) -> Block | None:
         """A stored block, checked against its hash. It need not be in the chain."""
         key = f"blocks/{parse_hash(block_hash)}"
-        data = self.storage.read(key, MAX_BLOCK_SIZE + 1)
+        data = self._read_ahead.pop(key, None) or self.storage.read(key, MAX_BLOCK_SIZE + 1)
         if data is None:
             return None
         if key != f"blocks/{hash_bytes(data)}":
@@ -87,6 +88,7 @@ class Dataset:
     def walk(self, head: str | None, *, until: str | None = None) -> Iterator[Block]:
         """The blocks from ``head`` back to the Seed, newest first, stopping short of ``until`` if it is met."""
         child: Block | None = None
+        walked = 0
         while head is not None and head != until:
             block = self.block(head)
             is_first = {block.prev_hash is None, block.sequence == 0, block.kind == "Seed"}
@@ -98,7 +100,9 @@ class Dataset:
                     details={"blockHash": culprit.hash},
                 )
             yield block
-            child, head = block, block.prev_hash
+            child, head, walked = block, block.prev_hash, walked + 1
+            if walked > STRIDE and cache.is_milestone(block.sequence):
+                self._fetch_before(block)
 
     def state(self, at: str | None = None) -> ChainState:
         """The state at a block, by default the head. With a cache, it takes a few reads however long the chain is."""
@@ -135,12 +139,17 @@ class Dataset:
         block = self.find_block(block_hash)
         return bool(block and block.sequence <= state.sequence and self.hash_at(state, block.sequence) == block.hash)
 
+    def has_moved(self, old: str | None, new: str, breaking: bool) -> bool:
+        """Whether the head went from ``old`` to ``new``, and perhaps further. After a rewrite, ``old`` must be gone."""
+        state = self.state()
+        return self.contains(state, new) and not (breaking and old and self.contains(state, old))
+
     def slices(self, state: ChainState, start: int = 0, end: int | None = None) -> list[DataSlice]:
         """The slices that hold any offset from ``start`` to ``end`` inclusive, oldest first."""
         if start >= state.next_offset or (end is not None and end < start):
             return []
         found = []
-        for data in self._slices_backwards(state):
+        for data in filter(None, (block.slice for block in self.walk(state.head))):
             if end is None or data.start <= end:
                 found.append(data)
             if data.start <= start:
@@ -164,8 +173,12 @@ class Dataset:
     def corrupt(self, key: str, problem: str) -> CorruptFile:
         return CorruptFile(f"{key} of {self.name} is damaged: {problem}; restore it from a copy", details={"file": key})
 
-    def _slices_backwards(self, state: ChainState) -> Iterator[DataSlice]:
-        return (data for block in self.walk(state.head) if (data := block.slice))
+    def _fetch_before(self, milestone: Block) -> None:
+        """A block names only the one before it, but the cache lets a long walk ask remote storage for many at once."""
+        if self.storage.concurrency > 1 and (state := self._cached(milestone.hash)):
+            numbers = range(milestone.sequence - STRIDE, milestone.sequence)
+            keys = [f"blocks/{state.trail[number]}" for number in numbers if number in state.trail]
+            self._read_ahead = dict(zip(keys, self.storage.read_many(keys, MAX_BLOCK_SIZE + 1), strict=True))
 
     def _cached(self, name: str) -> ChainState | None:
         return None if self.cache == "ignore" else cache.load(self.storage, name)

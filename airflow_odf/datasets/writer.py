@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import partial
-from typing import BinaryIO
+from typing import BinaryIO, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -21,7 +21,7 @@ from airflow_odf.datasets.parallel import Workers, map_ahead, threads_for
 from airflow_odf.datasets.schemas import arrow_schema, is_list, stored_schema
 from airflow_odf.datasets.state import ChainState
 
-Records = pa.RecordBatch | pa.Table
+Records: TypeAlias = pa.RecordBatch | pa.Table
 
 # A row group ends at whichever comes first. Two groups are in memory at a time.
 _GROUP_ROWS = 128 * 1024

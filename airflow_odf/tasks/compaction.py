@@ -136,7 +136,8 @@ def _merge(context: TaskContext, commit: Commit, group: _Group) -> None:
     data = commit.write_slice(records()) if len(group.slices) > 1 else next(iter(group.slices), None)
     newest = group.blocks[-1].event
     content = {"newData": data and data.to_json(), "extra": _merged_extra(group.blocks) or None}
-    for source_state in list(group.source_states.values()) or [None]:
+    source_states: list[Event | None] = [*group.source_states.values()]
+    for source_state in source_states or [None]:
         event = commit.continuation(
             {
                 "kind": "AddData",

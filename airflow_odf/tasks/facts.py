@@ -54,6 +54,4 @@ def has_landed(storage: Storage, change: DatasetChange) -> bool:
 
     Ask this rather than ``in_chain``: the block that a Reset moves to is in the chain before the swap too.
     """
-    if change.breaking and change.old_head and in_chain(storage, change.old_head):
-        return False
-    return in_chain(storage, change.new_head)
+    return Dataset(storage, cache="repair").has_moved(change.old_head, change.new_head, change.breaking)

@@ -86,7 +86,8 @@ class Resolver(ABC):
         connection = self._connection(location.conn_id) if location.conn_id else Connection()
         extra = connection.extra
         if location.access_key or location.secret_key:
-            access_key, secret_key = (key and self.resolve(key) for key in (location.access_key, location.secret_key))
+            pointers = (location.access_key, location.secret_key)
+            access_key, secret_key = (self.resolve(pointer) if pointer else None for pointer in pointers)
             token = None
         elif extra.get("role_arn") or extra.get("profile_name"):
             raise OdfError(

@@ -11,7 +11,8 @@ from airflow_odf.tasks.report import TaskOutcome
 
 def run(context: TaskContext) -> TaskOutcome:
     spec, target = context.spec(VerifyTask), context.target
-    dataset = Dataset(context.storage(target.storage), name=target.label, cache="ignore")
+    # Not `context.open`, which would repair the cache: checking must not write.
+    dataset = Dataset(context.storage(target.storage), name=target.label)
     head = dataset.head()
     if head is None:
         context.log(f"{target.label} has no chain yet")

@@ -2,6 +2,7 @@ import random
 import shutil
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -10,7 +11,7 @@ from airflow_odf.datasets.commit import Commit
 from airflow_odf.datasets.dataset import HEAD, Dataset
 from airflow_odf.datasets.errors import CorruptFile, HeadMoved, InvalidBlock, MissingFile, StorageError
 from airflow_odf.datasets.state import ChainState
-from airflow_odf.datasets.storage import LocalStorage
+from airflow_odf.datasets.storage import LocalStorage, storage_at
 from airflow_odf.tasks import facts
 from tests.support.orders import add_rows
 from tests.support.storages import WRITES, counting, flip_byte, intercept, keys
@@ -98,6 +99,19 @@ def test_a_stale_damaged_or_misplaced_cache_never_changes_an_answer(tmp_path):
         ancestors = {block.hash for block in dataset.walk(state.head)}
         for block_hash in rng.sample(every, 8):
             assert dataset.contains(state, block_hash) == (block_hash in ancestors)
+
+
+def test_a_long_walk_over_s3_asks_for_each_block_once_and_for_many_at_a_time(minio):
+    storage = storage_at(minio.new_url(), minio.access)
+    hashes, in_turn = grow(storage, 98), []
+
+    def note(method, storage, key, call):
+        in_turn.append(threading.current_thread() is threading.main_thread())
+        return call()
+
+    with intercept(["read"], note):
+        assert [block.hash for block in Dataset(storage).walk(hashes[-1])] == hashes[::-1]
+    assert (len(in_turn), sum(in_turn)) == (102, 38)
 
 
 def test_storage_that_cannot_be_written_is_still_read(tmp_path):
@@ -189,6 +203,7 @@ def test_the_controller_reads_chains_without_loading_pyarrow_or_boto3(tmp_path):
     shutil.rmtree(tmp_path / "airflow-odf")
     script = """
 import sys
+import threading
 from airflow_odf.datasets.storage import storage_at
 from airflow_odf.tasks import execute, facts
 storage = storage_at(sys.argv[1])

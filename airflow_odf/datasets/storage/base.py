@@ -37,6 +37,9 @@ class Storage(ABC):
     def read(self, key: str, limit: int | None = None) -> bytes | None:
         """The file's content, or its first ``limit`` bytes; None if there is no such file."""
 
+    def read_many(self, keys: Sequence[str], limit: int | None = None) -> Sequence[bytes | None]:
+        return self._each(lambda key: self.read(key, limit), keys)
+
     @abstractmethod
     def local_copy(self, key: str) -> AbstractContextManager[Path | None]:
         """A path at which the file can be read, but not changed, inside the ``with``; None if it is missing."""

@@ -106,7 +106,10 @@ class S3Storage(Storage):
 
     def put_file(self, key: str, path: Path) -> None:
         with self._errors("write", key):
-            self.client.upload_file(str(path), **self._at(key), Config=_transfer_config())
+            if path.stat().st_size < _PART_SIZE:
+                self.client.put_object(**self._at(key), Body=path.read_bytes())
+            else:
+                self.client.upload_file(str(path), **self._at(key), Config=_transfer_config())
 
     def swap(self, key: str, expected: bytes | None, new: bytes) -> bool:
         writer = uuid.uuid4().hex
