@@ -88,7 +88,7 @@ class TaskContext:
         return self.resolver.redact(text)
 
     def storage(self, location: StorageLocation) -> Storage:
-        return open_storage(location, self.resolver, timeout=self.settings.network_timeout)
+        return open_storage(location, self.resolver, self.settings)
 
     def open(self, location: DatasetLocation) -> Dataset:
         """One of the node's datasets, whether or not it has a chain yet."""

@@ -8,12 +8,14 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, quote, quote_plus, unquote, urlsplit
 
 from airflow_odf.datasets.identifiers import is_identifier
-from airflow_odf.datasets.storage import S3Access, Storage, storage_at
+from airflow_odf.datasets.storage import S3Access, S3Storage, Storage, storage_at
 from airflow_odf.errors import OdfError
+from airflow_odf.settings import Settings
 from airflow_odf.tasks.order import StorageLocation, ValuePointer
 
 # A shorter secret is hidden only where it stands alone, or no message could be read.
@@ -171,9 +173,20 @@ class LocalResolver(Resolver):
         """There is no host; tasks pass what they log through ``redact``."""
 
 
-def open_storage(location: StorageLocation, resolver: Resolver, *, timeout: float = 60) -> Storage:
-    is_s3 = location.url.lower().startswith("s3://")
-    return storage_at(location.url, resolver.s3_access(location, timeout) if is_s3 else None)
+def open_storage(
+    location: StorageLocation, resolver: Resolver, settings: Settings | None = None, *, timeout: float | None = None
+) -> Storage:
+    """``settings`` supply the time-out, and the hosts that a volume's endpoint may name."""
+    settings = settings or Settings(folder=Path(), store_url="", storage_url="")
+    if not location.url.lower().startswith("s3://"):
+        return storage_at(location.url)
+    storage = storage_at(location.url, resolver.s3_access(location, timeout or settings.network_timeout))
+    if location.endpoint and isinstance(storage, S3Storage):
+        # This endpoint comes from a manifest, unlike a connection's. The guard's HTTP client is slow to import.
+        from airflow_odf.tasks.buckets import GuardedBucket
+
+        return GuardedBucket(storage.bucket, storage.prefix, storage.access, settings)
+    return storage
 
 
 def _from_json(text: str) -> Connection:

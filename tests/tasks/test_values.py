@@ -6,7 +6,7 @@ import requests
 
 from airflow_odf.errors import OdfError
 from airflow_odf.tasks.order import StorageLocation, ValuePointer
-from airflow_odf.tasks.values import LocalResolver, ValueNotFound
+from airflow_odf.tasks.values import LocalResolver, ValueNotFound, open_storage
 
 KEY = "a/b+c%d é"
 
@@ -93,3 +93,16 @@ def test_s3_access_follows_the_aws_connection_unless_the_location_has_keys():
 def test_a_connection_that_assumes_a_role_is_not_silently_used_as_another_identity():
     with pytest.raises(OdfError, match="role_arn"):
         resolver("aws://?role_arn=x").s3_access(StorageLocation(url="s3://b", conn_id="api"))
+
+
+def test_a_volume_brings_its_own_keys_and_obeys_the_allowed_hosts(minio, local_bench):
+    values = LocalResolver(environ={"AIRFLOW_VAR_ID": minio.access_key, "AIRFLOW_VAR_KEY": minio.secret_key})
+    keys = {"access_key": ValuePointer(variable="id"), "secret_key": ValuePointer(variable="key")}
+    volume = StorageLocation(url=minio.new_url(), endpoint=minio.endpoint, ambient_credentials=False, **keys)
+    storage = open_storage(volume, values, local_bench.settings)
+    assert (storage.create("refs/head", b"a"), storage.swap("refs/head", b"a", b"b")) == (True, True)
+    assert storage.read("refs/head") == b"b"
+
+    local_bench.configure(allowed_hosts=("example.com",))
+    with pytest.raises(OdfError, match="allowed_hosts"):
+        open_storage(volume, values, local_bench.settings).read("refs/head")
