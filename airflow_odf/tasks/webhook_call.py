@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from airflow_odf.errors import OdfError
-from airflow_odf.resources.tasks import WebhookCallTask
+from airflow_odf.resources.tasks import IngestTask, WebhookCallTask
 from airflow_odf.resources.templates import lookup_in
 from airflow_odf.tasks import http
 from airflow_odf.tasks.context import TaskContext
@@ -68,9 +68,7 @@ def run(context: TaskContext) -> TaskOutcome:
 def _values(context: TaskContext) -> dict[str, Any]:
     """All that a payload can insert."""
     order, task = context.order, context.task
-    latest_first = [task, *reversed(list(takewhile(lambda other: other.name != task.name, order.tasks)))]
-    target = next((other.target.label for other in latest_first if other.target), None)
-    source = next((other.source.label for other in latest_first if other.source), target)
+    target = task.target.label if task.target else None
     causes = [
         {**cause.get("trigger", {}), **{key: value for key, value in cause.items() if key != "trigger"}}
         for cause in order.causes
@@ -80,11 +78,22 @@ def _values(context: TaskContext) -> dict[str, Any]:
         "flow": order.flow,
         "target": target,
         "run": {"id": order.run_id, "name": order.run_name, "retryNumber": order.retry_number},
-        "task": {"id": task.id, "name": task.name, "target": target, "source": source},
+        "task": {"id": task.id, "name": task.name, "target": target, "source": _latest_source(context) or target},
         "tasks": {name: outcome.to_json() for name, outcome in context.earlier.items()},
         "trigger": (with_events or causes)[-1] if causes else None,
         "triggers": causes,
     }
+
+
+def _latest_source(context: TaskContext) -> str | None:
+    """Taken from the specs, since a retry's work order resolves nothing for the tasks that it skips."""
+    earlier = takewhile(lambda task: task.name != context.task.name, context.order.tasks)
+    sources = [task.spec.source for task in earlier if isinstance(task.spec, IngestTask)]
+    if not sources:
+        return None
+    source = sources[-1]
+    name = source.name or source.id
+    return name if source.account in (None, context.settings.default_account) else f"{source.account}/{name}"
 
 
 def _signature(url: str, headers: Mapping[str, str], secret: str) -> dict[str, str]:

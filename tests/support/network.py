@@ -4,7 +4,7 @@ import os
 import socket
 import ssl
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from http.client import HTTPMessage
@@ -63,16 +63,25 @@ class Request:
 
 @dataclass
 class Reply:
-    """A `Content-Length` header larger than the body makes a connection that drops halfway."""
+    """A `Content-Length` header larger than the body makes a connection that drops halfway.
+
+    `then(reader, writer)` takes the connection over after the headers, as for an upgrade or a tunnel.
+    """
 
     status: int = 200
     body: bytes = b""
     headers: dict = field(default_factory=dict)
+    then: object = None
 
 
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+
+    def handle(self):
+        # Clients hang up on bodies that they do not want.
+        with suppress(ConnectionError):
+            super().handle()
 
     def _answer(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -82,16 +91,19 @@ class _Handler(BaseHTTPRequestHandler):
         if reply is None:
             self.close_connection = True
             return
-        headers = {"Content-Length": str(len(reply.body)), **reply.headers}
-        self.close_connection = headers["Content-Length"] != str(len(reply.body))
+        length = str(len(reply.body))
+        headers = reply.headers if reply.then else {"Content-Length": length, **reply.headers}
+        self.close_connection = headers.get("Content-Length") != length
         self.send_response(reply.status)
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(reply.body)
+        if reply.then:
+            reply.then(self.rfile, self.wfile)
 
-    do_GET = do_HEAD = do_POST = do_PUT = _answer
+    do_GET = do_HEAD = do_POST = do_PUT = do_CONNECT = _answer
 
     def log_message(self, *args):
         pass

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from requests.utils import get_auth_from_url, prepend_scheme_if_needed
+from requests.utils import get_auth_from_url
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.frames import CloseCode
 from websockets.sync.client import ClientConnection, connect
@@ -94,7 +94,7 @@ def _open_socket(url: str, settings: Settings) -> socket.socket:
     host, port = str(parts.hostname), parts.port or (443 if parts.scheme == "https" else 80)
     proxy = http.checked_proxy(url, settings)
     if proxy:
-        opened = _tunnel(prepend_scheme_if_needed(proxy, "http"), host, port, settings.network_timeout)
+        opened = _tunnel(proxy if "://" in proxy else f"http://{proxy}", host, port, settings.network_timeout)
     else:
         opened = hosts.connect(host, port, settings.allowed_hosts, settings.network_timeout)
     # The library keeps its own deadlines, and its reader must outlast a long silence during uploads.
