@@ -1,0 +1,1 @@
+"""The node's database: SQLite or Postgres, in tables named ``odf_*``."""

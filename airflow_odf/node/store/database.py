@@ -1,0 +1,163 @@
+"""Connections, transactions and the leader's lease."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import event, exc
+
+from airflow_odf.node.errors import Invalid, LeaseLost, StoreUnavailable
+from airflow_odf.node.store import migrations, tables
+from airflow_odf.node.store.transaction import CatalogCache, Transaction
+from airflow_odf.settings import Settings
+
+LOCK_TIMEOUT = 30.0
+# Postgres ends a transaction whose process stalled for this long, so that it cannot keep the write lock.
+STALL_TIMEOUT = 60.0
+_MIGRATION_LOCK = 0x0DF
+
+
+class Store:
+    """Hands out transactions. Reads see one snapshot; writes run one at a time across all processes."""
+
+    def __init__(self, settings: Settings, clock: Callable[[], datetime]) -> None:
+        self._settings = settings
+        self._clock = clock
+        self._catalogs = CatalogCache()
+        self._opening = threading.Lock()
+        self._engine: sa.Engine | None = None
+        self._pid = os.getpid()
+
+    @contextmanager
+    def read(self) -> Iterator[Transaction]:
+        with self._errors(), self._open().connect() as connection:
+            _begin_read(connection)
+            yield Transaction(connection, self._settings, self._clock(), self._catalogs)
+
+    @contextmanager
+    def write(self, *, leader: str | None = None, timeout: float = LOCK_TIMEOUT) -> Iterator[Transaction]:
+        """Commit on a normal exit. With ``leader``, refuse unless that controller still holds the lease."""
+        with self._errors(), self._open().connect() as connection:
+            _begin_write(connection, timeout)
+            holder = connection.scalar(sa.select(tables.node.c.leader).with_for_update())
+            if leader is not None and holder != leader:
+                raise LeaseLost(f"The controller {holder} has taken over from {leader}")
+            yield Transaction(connection, self._settings, self._clock(), self._catalogs)
+            connection.commit()
+
+    def hold_lease(self, candidate: str) -> bool:
+        """Take or renew the lease, unless another controller holds it."""
+        with self.read() as tx:
+            if tx.leader() not in (None, candidate):
+                return False
+        with self.write() as tx:
+            if tx.leader() not in (None, candidate):
+                return False
+            expires_at = tx.now + timedelta(seconds=self._settings.lease_duration)
+            tx.connection.execute(tables.node.update().values(leader=candidate, lease_expires_at=expires_at))
+            return True
+
+    def release_lease(self, holder: str) -> None:
+        with self.write() as tx:
+            release = tables.node.update().where(tables.node.c.leader == holder)
+            tx.connection.execute(release.values(leader=None, lease_expires_at=None))
+
+    def close(self) -> None:
+        if self._engine is not None:
+            self._engine.dispose(close=self._pid == os.getpid())
+            self._engine = None
+
+    def _open(self) -> sa.Engine:
+        if self._pid != os.getpid():
+            # After a fork, the pooled connections and perhaps the lock belong to the parent.
+            self.close()
+            self._pid, self._opening = os.getpid(), threading.Lock()
+        with self._opening:
+            if self._engine is None:
+                engine = _create_engine(self._settings.store_url)
+                _migrate(engine)
+                self._engine = engine
+            return self._engine
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (exc.DBAPIError, exc.TimeoutError) as error:
+            if isinstance(error, exc.IntegrityError | exc.ProgrammingError | exc.DataError):
+                raise
+            where = sa.make_url(self._settings.store_url).render_as_string(hide_password=True)
+            cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
+            raise StoreUnavailable(f"Cannot use the store at {where}: {cause}. Check [odf] store_url.") from error
+
+
+def _create_engine(store_url: str) -> sa.Engine:
+    try:
+        url = sa.make_url(store_url)
+    except exc.ArgumentError:
+        raise Invalid("[odf] store_url is not a database URL such as sqlite:////var/odf/store.db") from None
+    backend = url.get_backend_name()
+    if backend == "postgresql":
+        try:
+            return sa.create_engine(url, pool_pre_ping=True, hide_parameters=True, connect_args={"connect_timeout": 5})
+        except ImportError as error:
+            raise Invalid(f"The store's database driver is missing ({error}). Install airflow-odf[postgres].") from None
+    if backend != "sqlite" or not url.database or url.database == ":memory:":
+        raise Invalid(f"The store needs Postgres or a SQLite file, not {backend}. Set [odf] store_url to one of them.")
+    try:
+        Path(url.database).parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise StoreUnavailable(f"Cannot create the store's folder: {error}. Check [odf] store_url.") from error
+    # The driver must not begin transactions by itself: it cannot be told to take the write lock first.
+    engine = sa.create_engine(
+        url, hide_parameters=True, connect_args={"isolation_level": None, "timeout": LOCK_TIMEOUT}
+    )
+    event.listen(engine, "connect", _use_write_ahead_log)
+    return engine
+
+
+def _use_write_ahead_log(connection: Any, _record: object) -> None:
+    try:
+        connection.execute("PRAGMA journal_mode=WAL")
+    except connection.OperationalError as error:
+        # This pragma ignores the busy time-out. Whoever holds the lock is making the same lasting switch.
+        if "locked" not in str(error):
+            raise
+
+
+def _begin_read(connection: sa.Connection) -> None:
+    if connection.dialect.name == "sqlite":
+        connection.exec_driver_sql("BEGIN")
+    else:
+        connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+
+
+def _begin_write(connection: sa.Connection, timeout: float) -> None:
+    wait, stall = int(timeout * 1000), int(STALL_TIMEOUT * 1000)
+    if connection.dialect.name == "sqlite":
+        connection.exec_driver_sql(f"PRAGMA busy_timeout={wait}")
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+    else:
+        connection.exec_driver_sql(
+            f"SELECT set_config('lock_timeout', '{wait}', true),"
+            f" set_config('idle_in_transaction_session_timeout', '{stall}', true)"
+        )
+
+
+def _migrate(engine: sa.Engine) -> None:
+    with engine.connect() as connection:
+        if migrations.stored_version(connection) == migrations.LATEST:
+            return
+    with engine.connect() as connection:
+        _begin_write(connection, LOCK_TIMEOUT)
+        if connection.dialect.name == "postgresql":
+            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+        migrations.upgrade(connection)
+        connection.commit()

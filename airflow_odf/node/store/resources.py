@@ -1,0 +1,132 @@
+"""Reading and writing resources."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, fields
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from airflow_odf.node.principal import Principal
+from airflow_odf.node.resource import WORK_TYPES, Resource
+from airflow_odf.node.store import tables
+
+_TABLE = tables.resource
+_FIELDS = tuple(field.name for field in fields(Resource))
+_SELECT = sa.select(*(_TABLE.c[name] for name in _FIELDS))
+_GET = _SELECT.where(_TABLE.c.id == sa.bindparam("key"))
+_UPDATE = (
+    _TABLE.update().where(_TABLE.c.id == sa.bindparam("key")).values(status_generation=_TABLE.c.status_generation + 1)
+)
+_PAGE = 500
+
+
+class Resources:
+    def __init__(self, connection: sa.Connection, now: datetime) -> None:
+        self._connection = connection
+        self._now = now
+        # The revision that this transaction gave to its latest change of a definition.
+        self.revision: int | None = None
+        self._revision_open = False
+
+    def get(self, id_: str) -> Resource | None:
+        row = self._connection.execute(_GET, {"key": id_}).first()
+        return _resource(row) if row else None
+
+    def require(self, id_: str) -> Resource:
+        return _resource(self._connection.execute(_GET, {"key": id_}).one())
+
+    def named(self, key: str, *, deleted: bool = False) -> Resource | None:
+        """The live resource with this name key; failing that, with ``deleted``, the last one that had it."""
+        query = _SELECT.where(_TABLE.c.name_key == key if deleted else _TABLE.c.live_key == key)
+        return next(self._rows(query.order_by(_TABLE.c.deleted_at.desc().nulls_first()).limit(1)), None)
+
+    def scan(self, type_: str, *, account: str | None, deleted: bool, after: str = "") -> Iterator[Resource]:
+        """Resources in the order of their ``sort_key``: definitions by name, runs and tasks newest first."""
+        query = _SELECT.where(_TABLE.c.type == type_).order_by(_TABLE.c.sort_key).limit(_PAGE)
+        if account is not None:
+            query = query.where(_TABLE.c.account == account)
+        if not deleted:
+            query = query.where(_TABLE.c.deleted_at.is_(None))
+        while page := list(self._rows(query.where(_TABLE.c.sort_key > after))):
+            yield from page
+            after = sort_key(page[-1])
+
+    def live_work(self, origin: str) -> list[Resource]:
+        live = _TABLE.c.deleted_at.is_(None)
+        return list(self._rows(_SELECT.where(live, _TABLE.c.type.in_(WORK_TYPES), _TABLE.c.origin == origin)))
+
+    def definitions(self, known: Mapping[str, Resource], since: int) -> list[Resource]:
+        """All live definitions. Those unchanged since a revision are taken from ``known``, already parsed."""
+        live = _TABLE.c.deleted_at.is_(None)
+        changed = {resource.id: resource for resource in self._rows(_SELECT.where(_TABLE.c.revision > since, live))}
+        if not known:
+            return list(changed.values())
+        ids = self._connection.scalars(sa.select(_TABLE.c.id).where(_TABLE.c.revision > 0, live))
+        return [changed.get(id_) or known[id_] for id_ in ids]
+
+    def add(self, resource: Resource) -> None:
+        self._connection.execute(_TABLE.insert(), self._columns(resource))
+
+    def save(self, resource: Resource) -> None:
+        """Replace the stored resource. This counts as a status write."""
+        columns = self._columns(resource) | {"updated_at": self._now, "key": resource.id}
+        del columns["status_generation"], columns["id"]
+        self._connection.execute(_UPDATE, columns)
+
+    def touch(self, id_: str) -> None:
+        """Count a write to a condition that is computed when it is read."""
+        self._connection.execute(_UPDATE, {"key": id_, "updated_at": self._now})
+
+    def forget(self, id_: str) -> None:
+        """Purge one deleted resource early."""
+        self._connection.execute(_TABLE.delete().where(_TABLE.c.id == id_, _TABLE.c.deleted_at.is_not(None)))
+
+    def purge(self, deleted_before: datetime, limit: int) -> int:
+        old = sa.select(_TABLE.c.id).where(_TABLE.c.deleted_at <= deleted_before).limit(limit)
+        return self._connection.execute(_TABLE.delete().where(_TABLE.c.id.in_(old))).rowcount
+
+    def tombstone(self, key: str) -> str | None:
+        return self._connection.scalar(sa.select(tables.tombstone.c.value).where(tables.tombstone.c.name_key == key))
+
+    def set_tombstone(self, key: str, value: str) -> None:
+        self._connection.execute(tables.tombstone.delete().where(tables.tombstone.c.name_key == key))
+        self._connection.execute(tables.tombstone.insert().values(name_key=key, value=value))
+
+    def seal_revision(self) -> None:
+        """A catalog was built at the present revision, so the next change needs a new one."""
+        self._revision_open = False
+
+    def _columns(self, resource: Resource) -> dict[str, Any]:
+        return {name: getattr(resource, name) for name in _FIELDS} | {
+            "applier": asdict(resource.applier),
+            "name_key": resource.key,
+            "live_key": None if resource.deleted_at else resource.key,
+            "sort_key": sort_key(resource),
+            "revision": None if resource.type in WORK_TYPES else self._open_revision(),
+        }
+
+    def _open_revision(self) -> int | None:
+        if not self._revision_open:
+            self._connection.execute(tables.node.update().values(revision=tables.node.c.revision + 1))
+            self.revision = self._connection.scalar(sa.select(tables.node.c.revision))
+            self._revision_open = True
+        return self.revision
+
+    def _rows(self, query: sa.Select[Any]) -> Iterator[Resource]:
+        return map(_resource, self._connection.execute(query).all())
+
+
+def sort_key(resource: Resource) -> str:
+    """A resource's place in listings, and the cursor of the page after it."""
+    if resource.type in WORK_TYPES:
+        return f"{10**17 - int(resource.created_at.timestamp() * 1e6):017d} {resource.id}"
+    return f"{resource.account} {resource.name.lower()} {resource.id}"
+
+
+def _resource(row: sa.Row[Any]) -> Resource:
+    values = dict(zip(_FIELDS, row, strict=True))
+    values["applier"] = Principal(**values["applier"])
+    return Resource(**values)
