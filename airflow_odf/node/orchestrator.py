@@ -98,6 +98,9 @@ class Orchestrator(Protocol):
     def cancel(self, dag_id: str, run_id: str) -> None:
         """Fail an unfinished DAG run: its running task is killed and no further task starts."""
 
+    def mark_succeeded(self, dag_id: str, run_id: str, tasks: Collection[str]) -> None:
+        """Show a failed DAG run and these tasks of it as successful: their workers died with the work done."""
+
     def requests(self) -> Collection[RunRequest]:
         """The requests that were not answered yet."""
 

@@ -1,0 +1,73 @@
+"""An ODF node: a store and its settings."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+
+from airflow_odf.node import folder as folders
+from airflow_odf.node import lifecycle, shapes
+from airflow_odf.node.caller import Caller
+from airflow_odf.node.errors import StoreUnavailable
+from airflow_odf.node.orchestrator import DagShape, RunState
+from airflow_odf.node.principal import NODE, Principal
+from airflow_odf.node.state import DAG_RUN_PREFIX
+from airflow_odf.node.store.database import Store
+from airflow_odf.resources.loading import Problem, load_paths
+from airflow_odf.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# A listener runs inside Airflow's scheduler loop, and the controller mends what it could not write.
+_LISTENER_TIMEOUT = 1.0
+
+
+class Node:
+    """Cheap to make: the store is opened, and migrated, on first use. Safe to share among threads."""
+
+    def __init__(self, settings: Settings, clock: Callable[[], datetime] = lambda: datetime.now(UTC)) -> None:
+        self.settings = settings
+        self.clock = clock
+        self.store = Store(settings, clock)
+        self._applied: tuple[object, list[Problem]] = (None, [])
+        self._bound: tuple[object, dict[str, DagShape]] = (None, {})
+
+    def caller(self, principal: Principal = NODE) -> Caller:
+        """The node as one principal may use it."""
+        return Caller(self.store, principal)
+
+    def apply_folder(self, folder: Path | None = None, *, prune: bool = True) -> list[Problem]:
+        """Apply a folder, by default the manifest folder. Does nothing if neither it nor the store has changed."""
+        folder = (folder or self.settings.folder).absolute()
+        files = folders.fingerprint(folder)
+        with self.store.read() as tx:
+            if self._applied[0] == (files, prune, tx.catalog.node_id, tx.catalog.revision):
+                return self._applied[1]
+            # A team that has yet to write its first manifest has no folder, and no problem.
+            if prune and not folder.exists() and not any(r.from_folder for r in tx.catalog.by_id.values()):
+                return []
+        loaded = load_paths([folder], self.settings.default_account)
+        with self.store.write() as tx:
+            problems = folders.apply_folder(tx, folder, loaded, prune=prune)
+            state = (files, prune, tx.catalog.node_id, tx.catalog.revision)
+        self._applied = (state, problems)
+        return problems
+
+    def shapes(self) -> list[DagShape]:
+        """Every DAG that Airflow should have."""
+        with self.store.read() as tx:
+            if self._bound[0] != (version := (tx.catalog.node_id, tx.catalog.revision)):
+                self._bound = (version, shapes.bound_shapes(tx))
+            return shapes.all_shapes(tx, self._bound[1])
+
+    def mirror(self, dag_id: str, run_id: str, state: RunState) -> None:
+        """Record what a listener saw of a DAG run."""
+        try:
+            with self.store.write(timeout=_LISTENER_TIMEOUT) as tx:
+                run = tx.runs.get(run_id.removeprefix(DAG_RUN_PREFIX))
+                if run and run.dag_id == dag_id and run.dispatched and run.status != "Finished":
+                    lifecycle.mirror(tx, run, state)
+        except StoreUnavailable as error:
+            log.info("The controller will reconcile the run %s: %s", run_id, error)

@@ -1,0 +1,179 @@
+"""Watching heads and push buffers. Hints are followed at once; a sweep at a bounded rate finds what none told of."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict, deque
+from concurrent.futures import Future
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+from airflow_odf.errors import OdfError
+from airflow_odf.node import feeds, heads, locations
+from airflow_odf.node.catalog import Catalog
+from airflow_odf.node.leadership import Leadership
+from airflow_odf.node.resource import Resource
+from airflow_odf.node.state import Head
+from airflow_odf.node.store.transaction import Transaction
+from airflow_odf.node.triggers import DataTrigger
+from airflow_odf.tasks.facts import DatasetFacts
+
+# Reads under way against one storage. Beyond that it is hanging, and its other datasets miss their turn.
+_MAX_IN_FLIGHT = 32
+_MAX_HINTS = 500
+
+
+@dataclass(frozen=True)
+class _Read:
+    future: Future[Any]
+    storage: str
+    known_head: str | None
+    # The stored record is complete, so a result that agrees with it needs no write.
+    lazy: bool
+    known_count: int
+
+
+class Watcher:
+    def __init__(self, leadership: Leadership) -> None:
+        self._leadership = leadership
+        self._catalog: Catalog | None = None
+        # The ids of all that is watched, in the order of their next turn.
+        self._turns: deque[tuple[datetime, str]] = deque()
+        self._reads: dict[str, _Read] = {}
+        self._budget = 0.0
+        self._budget_at: datetime | None = None
+        self._watchers: dict[str, set[str]] = {}
+
+    def start_reads(self) -> None:
+        with self._leadership.store.read() as tx:
+            self._follow(tx)
+            hinted = [head.resource_id for head in tx.heads.stale(_MAX_HINTS) if head.resource_id not in self._reads]
+            for resource_id, head in self._records(tx, self._take_turns(tx)).items():
+                if resource_id not in hinted and self._has_room(tx, resource_id):
+                    self._read(tx, head, lazy=head.observed and not head.error and not heads.unannounced(head))
+        if hinted:
+            with self._leadership.write() as tx:
+                for resource_id, head in self._records(tx, hinted).items():
+                    if resource_id not in tx.catalog.by_id:
+                        tx.heads.delete([resource_id])
+                    elif self._has_room(tx, resource_id):
+                        # Cleared before the read, so that a hint which comes during it is not lost.
+                        head.stale = False
+                        tx.heads.save(head)
+                        self._read(tx, head, lazy=False)
+
+    def collect(self) -> None:
+        done = {id_: self._reads.pop(id_) for id_, read in list(self._reads.items()) if read.future.done()}
+        news = {id_: read for id_, read in done.items() if _is_news(read)}
+        if not news:
+            return
+        with self._leadership.write() as tx:
+            self._follow(tx)
+            writers = tx.runs.writers()
+            recorded = []
+            for resource_id, head in self._records(tx, [id_ for id_ in news if id_ in tx.catalog.by_id]).items():
+                resource = tx.catalog.by_id[resource_id]
+                with self._leadership.contained(f"record the head of {resource.ref}"), tx.savepoint():
+                    self._record(tx, resource, head, news[resource_id], writers.get(resource_id))
+                    recorded.append((resource, head))
+            heads.learn_dids(tx, {head.resource_id: head.did for _, head in recorded if head.did})
+        # While a run holds a dataset, or just after, its task may be about to tell of the commit itself.
+        for resource, head in recorded:
+            if resource.id not in writers and not head.stale and head.head != head.announced_head:
+                with self._leadership.contained(f"emit the asset event of {resource.ref}"):
+                    self._announce(resource, head)
+
+    def _record(self, tx: Transaction, resource: Resource, head: Head, read: _Read, writer: str | None) -> None:
+        before = head.model_copy()
+        if error := read.future.exception():
+            head.error = str(error) or type(error).__name__
+        elif head.head == read.known_head:
+            if resource.type == "Source":
+                heads.record_buffer(head, read.future.result())
+            else:
+                heads.record_chain(tx, resource, head, read.future.result(), writer)
+            head.observed, head.error = True, None
+        if head != before:
+            tx.heads.save(head)
+            tx.bindings.wake(self._watchers.get(resource.id, ()), tx.now)
+
+    def _announce(self, dataset: Resource, seen: Head) -> None:
+        if change := heads.unannounced(seen):
+            self._leadership.orchestrator.announce(dataset.account, dataset.name, change)
+        with self._leadership.write() as tx:
+            if head := tx.heads.get(dataset.id):
+                heads.mark_announced(head, seen)
+                tx.heads.save(head)
+
+    def _read(self, tx: Transaction, head: Head, *, lazy: bool) -> None:
+        resource, probes = tx.catalog.by_id[head.resource_id], self._leadership.probes
+        future: Future[Any]
+        try:
+            location = locations.storage_of(tx.catalog, tx.settings, resource)
+            future = (
+                probes.buffer(location) if resource.type == "Source" else probes.chain(location, head.head, lazy=lazy)
+            )
+        except OdfError as error:
+            future = Future()
+            future.set_exception(error)
+        read = _Read(future, _storage_key(resource), head.head, lazy, feeds.count_to(head.last_offset))
+        self._reads[resource.id] = read
+        future.add_done_callback(lambda _: self._leadership.wake() if _is_news(read) else None)
+
+    def _has_room(self, tx: Transaction, resource_id: str) -> bool:
+        if resource_id in self._reads:
+            return False
+        if len(self._reads) < _MAX_IN_FLIGHT:
+            return True
+        busy = Counter(read.storage for read in self._reads.values() if not read.future.done())
+        return busy[_storage_key(tx.catalog.by_id[resource_id])] < _MAX_IN_FLIGHT
+
+    def _take_turns(self, tx: Transaction) -> list[str]:
+        rate = tx.settings.storage_poll_rate
+        elapsed = (tx.now - self._budget_at).total_seconds() if self._budget_at else 1
+        self._budget, self._budget_at = min(self._budget + max(elapsed, 0) * rate, max(2 * rate, 1)), tx.now
+        due: list[str] = []
+        while self._budget >= 1 and self._turns and self._turns[0][0] <= tx.now:
+            due.append(self._turns.popleft()[1])
+            self._budget -= 1
+        self._turns.extend((tx.now + timedelta(seconds=tx.settings.storage_poll_interval), id_) for id_ in due)
+        return due
+
+    def _follow(self, tx: Transaction) -> None:
+        """Work out again what is watched, and for which bindings, when the definitions have changed."""
+        catalog = tx.catalog
+        if self._catalog and self._catalog.revision == catalog.revision:
+            return
+        pushed = (source for source in catalog.of_type("Source") if source.spec.is_push)
+        watched = dict.fromkeys(resource.id for resource in (*pushed, *catalog.of_type("Dataset")))
+        kept = [turn for turn in self._turns if turn[1] in watched]
+        known = {id_ for _, id_ in kept}
+        self._turns = deque([*((tx.now, id_) for id_ in watched if id_ not in known), *kept])
+        watchers = defaultdict(set)
+        for dag_id, flow_id, target_id in tx.bindings.pairs():
+            flow = catalog.by_id[flow_id]
+            for trigger in flow.spec.triggers:
+                if isinstance(trigger, DataTrigger):
+                    for link in feeds.links(catalog, flow, catalog.by_id[target_id], trigger):
+                        for end in filter(None, (link.producer, link.consumer)):
+                            watchers[end.id].add(dag_id)
+        self._catalog, self._watchers = catalog, watchers
+
+    @staticmethod
+    def _records(tx: Transaction, ids: list[str]) -> dict[str, Head]:
+        stored = {head.resource_id: head for head in tx.heads.many(ids)}
+        return {id_: stored.get(id_) or Head(resource_id=id_) for id_ in ids}
+
+
+def _is_news(read: _Read) -> bool:
+    if not read.lazy or read.future.exception():
+        return True
+    result = read.future.result()
+    if isinstance(result, int):
+        return result != read.known_count
+    return isinstance(result, DatasetFacts) or result != read.known_head
+
+
+def _storage_key(resource: Resource) -> str:
+    volume = resource.raw_spec.get("volume")
+    return f"{resource.account}/{volume}" if volume else ""
