@@ -9,6 +9,10 @@ class NotFound(OdfError):
     """No such resource, or none that the caller may see."""
 
 
+class Unauthenticated(OdfError):
+    """The request came without a valid login."""
+
+
 class Forbidden(OdfError):
     """The principal lacks an action on an object."""
 
@@ -19,6 +23,10 @@ class Conflict(OdfError):
 
 class Invalid(OdfError):
     """A manifest or an argument can never be accepted as it is."""
+
+
+class TooLarge(OdfError):
+    """The request is larger than the settings allow."""
 
 
 class StoreUnavailable(OdfError):

@@ -1,0 +1,46 @@
+"""Blocking work runs in threads of its own, so that a store or storage that hangs takes none of Airflow's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import ParamSpec, TypeVar
+
+import anyio
+from anyio.lowlevel import RunVar
+
+from airflow_odf.errors import OdfError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Busy(OdfError):
+    """Every thread for this kind of work stayed taken."""
+
+    recoverable = True
+
+
+class Lane:
+    """``await lane(function, ...)`` calls it in one of ``size`` threads, or gives up after ``patience`` seconds."""
+
+    def __init__(self, what: str, size: int, patience: float = 20) -> None:
+        self.what, self.size, self.patience = what, size, patience
+        self._limits: RunVar[tuple[anyio.Semaphore, anyio.CapacityLimiter]] = RunVar(what)
+
+    async def __call__(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if (limits := self._limits.get(None)) is None:
+            self._limits.set(limits := (anyio.Semaphore(self.size), anyio.CapacityLimiter(self.size)))
+        turns, threads = limits
+        with anyio.move_on_after(self.patience) as waiting:
+            await turns.acquire()
+        if waiting.cancelled_caught:
+            raise Busy(f"Earlier requests are still waiting for {self.what}. Try again; `odf doctor` checks it.")
+        try:
+            return await anyio.to_thread.run_sync(partial(function, *args, **kwargs), limiter=threads)
+        finally:
+            turns.release()
+
+
+with_store = Lane("the store", 8)
+with_storage = Lane("dataset storage", 16)
