@@ -158,7 +158,7 @@ def _storage(settings: Settings) -> Findings:
 
 def _pools(settings: Settings) -> Findings:
     with create_session(scoped=False) as session:
-        slots = {pool: size for pool, size in session.execute(select(Pool.pool, Pool.slots))}
+        slots = {row.pool: row.slots for row in session.execute(select(Pool.pool, Pool.slots))}
     unusable = {kind: pool for kind, pool in settings.pools.items() if not slots.get(pool)}
     for kind, pool in unusable.items():
         message = f"The pool {pool!r} is missing or has no slots, so {kind} tasks would wait forever"

@@ -147,6 +147,14 @@ def mark_answered(session: Session, request: RunRequest, message: str) -> None:
     _remove_trace(session, request.dag_id, request.run_id)
 
 
+def leave_trace(session: Session, run: DagRun) -> None:
+    """Keep a request in sight although its run is being ended before any of its tasks could leave the trace."""
+    _remove_trace(session, run.dag_id, run.run_id)
+    key = {"dag_id": run.dag_id, "run_id": run.run_id}
+    if task_id := session.scalar(select(TaskInstance.task_id).filter_by(**key).limit(1)):
+        session.add(XComModel(dag_run_id=run.id, task_id=task_id, key=REQUEST_KEY, value=True, **key))
+
+
 def _remove_trace(session: Session, dag_id: str, run_id: str) -> None:
     session.execute(delete(XComModel).filter_by(key=REQUEST_KEY, dag_id=dag_id, run_id=run_id))
 

@@ -31,6 +31,7 @@ from airflow_odf.provider.internals import (
     DagVersion,
     DBDagBag,
     SerializedDagModel,
+    TaskInstance,
     asset_manager,
     create_session,
     set_dag_run_state_to_failed,
@@ -43,6 +44,7 @@ from airflow_odf.tasks.report import DatasetChange
 log = logging.getLogger(__name__)
 
 _MAX_NOTE_LENGTH = 1000
+_UNFINISHED = (DagRunState.QUEUED, DagRunState.RUNNING)
 _PAUSED = select(DagModel.dag_id).where(DagModel.is_paused, DagModel.dag_id.startswith(DAG_PREFIX))
 
 
@@ -126,7 +128,22 @@ class AirflowOrchestrator:
     def cancel(self, dag_id: str, run_id: str) -> None:
         with _session() as session:
             if run := _find(session, dag_id, run_id):
+                if run.clear_number and run.state in _UNFINISHED:
+                    dag_runs.leave_trace(session, run)
                 _end(session, run, DagRunState.FAILED)
+
+    def mark_succeeded(self, dag_id: str, run_id: str, tasks: Collection[str]) -> None:
+        with _session() as session:
+            run = _find(session, dag_id, run_id)
+            if run is None or run.state != DagRunState.FAILED:
+                return
+            for instance in session.scalars(select(TaskInstance).filter_by(dag_id=dag_id, run_id=run_id)):
+                if instance.task_id in tasks:
+                    instance.state = "success"
+                elif instance.state == "upstream_failed":
+                    instance.state = "skipped"
+            run.state = DagRunState.SUCCESS
+            _add_note(run, "A worker died after its task's work was done, so the ODF controller marked it successful.")
 
     def requests(self) -> Collection[RunRequest]:
         with _session() as session:
@@ -138,11 +155,12 @@ class AirflowOrchestrator:
             if run is None or dag_runs.is_answered(session, request.dag_id, request.run_id, request.key):
                 return
             link = f" [Open the run]({_run_path(request.dag_id, run_id)})" if run_id else ""
-            answer = message[: _MAX_NOTE_LENGTH - len(link)] + link
-            run.note = f"{run.note or ''}\n\n{answer}".lstrip()[-_MAX_NOTE_LENGTH:]
+            _add_note(run, message[: _MAX_NOTE_LENGTH - len(link)] + link)
             dag_runs.mark_answered(session, request, message)
             # Its tasks would only skip. Ending it here takes no worker, and works on a paused DAG too.
             _end(session, run, DagRunState.SUCCESS)
+            if run_id is None and not run.clear_number:
+                run.state = DagRunState.FAILED
 
     def announce(self, account: str, name: str, change: DatasetChange) -> None:
         uri = asset_uri(f"{account}/{name}")
@@ -173,10 +191,10 @@ class AirflowOrchestrator:
                     row.password = packed
 
     def gauge(self, name: str, value: float) -> None:
-        stats.gauge(_metric(name), value)
+        stats.gauge(f"odf.{name}", value)
 
     def count(self, name: str, tags: Mapping[str, str] | None = None) -> None:
-        stats.incr(_metric(name), tags=dict(tags or {}))
+        stats.incr(f"odf.{name}", tags=dict(tags or {}))
 
 
 def _password(connection: Connection) -> str | None:
@@ -184,10 +202,6 @@ def _password(connection: Connection) -> str | None:
         return connection.get_password()
     except InvalidToken:
         return None
-
-
-def _metric(name: str) -> str:
-    return "odf." + name.removeprefix("odf.")
 
 
 def _digest(serialized: SerializedDagModel) -> tuple[str, str | None]:
@@ -202,8 +216,12 @@ def _find(session: Session, dag_id: str, run_id: str) -> DagRun | None:
     return session.scalar(select(DagRun).filter_by(dag_id=dag_id, run_id=run_id).with_for_update(of=DagRun))
 
 
+def _add_note(run: DagRun, text: str) -> None:
+    run.note = f"{run.note or ''}\n\n{text}".lstrip()[-_MAX_NOTE_LENGTH:]
+
+
 def _end(session: Session, run: DagRun, state: DagRunState) -> None:
-    if run.state not in (DagRunState.QUEUED, DagRunState.RUNNING):
+    if run.state not in _UNFINISHED:
         return
     mark = set_dag_run_state_to_failed if state == DagRunState.FAILED else set_dag_run_state_to_success
     if dag := DBDagBag(load_op_links=False).get_dag_for_run(run, session=session):

@@ -29,7 +29,7 @@ from airflow_odf.settings import Settings
 from tests.support import eventually, free_port
 
 USERS = {"admin": "admin", "viewer": "viewer", "alice": "user", "bob": "user"}
-TIMEOUT = 240
+TIMEOUT = float(os.environ.get("ODF_TEST_AIRFLOW_TIMEOUT", 240))
 
 # Prompt where tests wait, and idle otherwise: a file is parsed again only when it changes.
 CONFIG = {
@@ -109,8 +109,8 @@ class Airflow:
 
         def finished():
             with self.node.store.read() as tx:
-                runs = [run for run in tx.runs.recent(limit=None) if run.dag_id == dag_id and run.outcome]
-            return sorted(runs, key=lambda run: run.created_at) if len(runs) >= count else None
+                runs = [run for run in tx.runs.recent(dag_id=dag_id, limit=None) if run.outcome]
+            return runs[::-1] if len(runs) >= count else None
 
         return self.wait(finished, f"{count} finished FlowRuns of {dag_id}")
 
