@@ -14,4 +14,11 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 settings.load_profile("seeded")
 
-pytest_plugins = ["tests.support.airflow", "tests.support.network", "tests.support.minio", "tests.support.orders"]
+pytest_plugins = [
+    "tests.support.airflow",
+    "tests.support.network",
+    "tests.support.minio",
+    "tests.support.postgres",
+    "tests.support.orders",
+    "tests.support.reading",
+]

@@ -1,0 +1,1 @@
+"""A module for each kind of ingress. Each has ``deliveries(fetch, ingress)``: see ``base``."""
