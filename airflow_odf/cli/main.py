@@ -18,7 +18,15 @@ from airflow_odf.errors import OdfError
 # All are imported at every start, so they import anything heavy inside that function.
 COMMANDS = (
     "init",
+    "validate",
     "schema",
+    "import_",
+    "run",
+    "resources",
+    "flows",
+    "query",
+    "chain",
+    "push",
     "doctor",
     "demo",
 )

@@ -18,6 +18,13 @@ def add_output_option(parser: argparse.ArgumentParser, *more_formats: str) -> No
     parser.add_argument("-o", "--output", choices=formats, default="table", help="output format (default: table)")
 
 
+def positive(text: str) -> int:
+    """The type of an option that counts something."""
+    if not (text.isascii() and text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+    return int(text)
+
+
 def print_output(output: str, data: Any, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print ``rows`` as a table for people, or ``data`` for programs."""
     if output == "table":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from airflow_odf.resources.base import choose
@@ -12,13 +13,17 @@ from airflow_odf.resources.labels import AUTH_ATTRIBUTES, label_key
 PREFIX = "airflow-odf/"
 ON_INPUT_REWRITTEN = f"{PREFIX}on-input-rewritten"
 PER_INCREMENT = f"{PREFIX}per-increment"
+MAX_RETRACTED_SHARE = f"{PREFIX}max-retracted-share"
+
+DEFAULT_MAX_RETRACTED_SHARE = 0.5
 
 
 class Annotation(NamedTuple):
     resource_type: str
     description: str
-    # Without choices, the value is `true` or `false`.
+    # Without choices, the value is `true` or `false`, or for a share a number from 0 to 1.
     choices: tuple[str, ...] = ()
+    is_share: bool = False
 
 
 ANNOTATIONS = {
@@ -26,6 +31,9 @@ ANNOTATIONS = {
         "Dataset", "What Transform does after an input was compacted or reset.", ("Fail", "Rebuild")
     ),
     PER_INCREMENT: Annotation("Dataset", "The query is meant to see only the new input rows of each run."),
+    MAX_RETRACTED_SHARE: Annotation(
+        "Dataset", "The largest share of the rows that one Snapshot merge may retract.", is_share=True
+    ),
 }
 
 
@@ -35,6 +43,10 @@ def rebuilds_on_rewrite(annotations: Mapping[str, Any]) -> bool:
 
 def per_increment(annotations: Mapping[str, Any]) -> bool:
     return annotations.get(PER_INCREMENT) is True
+
+
+def max_retracted_share(annotations: Mapping[str, Any]) -> float:
+    return float(annotations.get(MAX_RETRACTED_SHARE, DEFAULT_MAX_RETRACTED_SHARE))
 
 
 def check_annotations(annotations: dict[str, Any]) -> dict[str, Any]:
@@ -49,7 +61,16 @@ def check_annotations(annotations: dict[str, Any]) -> dict[str, Any]:
             raise invalid(f"unknown annotation; {suggest(key, ANNOTATIONS)}", key)
         if choices := ANNOTATIONS[key].choices:
             checked[key] = choose(value, choices, key)
+        elif ANNOTATIONS[key].is_share:
+            checked[key] = _share(value, key)
         elif not isinstance(value, bool):
             # Kubernetes has taught many to quote every annotation.
             checked[key] = choose(value, ("true", "false"), key) == "true"
     return checked
+
+
+def _share(value: Any, key: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (share := float(str(value))) <= 1:
+            return share
+    raise invalid("must be a number from 0 to 1, such as 0.9", key)

@@ -38,6 +38,7 @@ _TEXT_KEYS = {"variables", "secrets", "secret", "password", "nullValue", "comman
 _OPEN_MAPS = {"labels", "annotations", "events", "extra", "tasks"}
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _TAGS = {f"{_STANDARD_TAG}{name}" for name in ("str", "int", "float", "bool", "null", "map", "seq")} | {None, "!"}
+_TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep; flatten it"
 _QUOTE_IT = "put a value that starts with `%`, `@`, `*`, `!`, `` ` `` or `{{`, or that contains `: `, in quotes"
 
 
@@ -186,7 +187,7 @@ class _Builder:
             self._spend(event, 1 + len(event.value) // _CHARACTERS_PER_VALUE)
             parent[slot] = self._scalar(event, path)
         elif len(path) >= MAX_DEPTH:
-            raise self._error(event, f"nested more than {MAX_DEPTH} levels deep; flatten it")
+            raise self._error(event, _TOO_DEEP)
         elif isinstance(event, yaml.SequenceStartEvent):
             self._spend(event, 1)
             parent[slot] = []
@@ -238,6 +239,8 @@ class _Builder:
         context, problem = error.context or "", error.problem or "cannot be read"
         found = error.problem_mark.line if error.problem_mark else 0
         opened = error.context_mark.line if error.context_mark else found
+        if "nesting depth" in problem:
+            return ParseError(self._parsed.first_line + found, _TOO_DEEP)
         rows = self._parsed.text.split("\n")
         if re.match(r" *\t", rows[min(found, len(rows) - 1)]):
             advice = "indent with spaces, not tabs"
