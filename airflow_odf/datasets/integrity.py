@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 
@@ -33,6 +34,17 @@ class Verified:
     checkpoints: int
     records: int
     size: int
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "datasetId": self.state.did,
+            "blockHash": self.state.head,
+            "numBlocks": self.blocks,
+            "numSlices": self.slices,
+            "numCheckpoints": self.checkpoints,
+            "numRecords": self.records,
+            "numBytes": self.size,
+        }
 
 
 def verify_dataset(

@@ -25,16 +25,7 @@ def run(context: TaskContext) -> TaskOutcome:
         f"{count(verified.slices, 'slice')}, {count(verified.checkpoints, 'checkpoint')}, "
         f"{count(verified.size, 'byte')}"
     )
-    result = {
-        "kind": "VerifyResult",
-        "datasetId": verified.state.did,
-        "blockHash": head,
-        "numBlocks": verified.blocks,
-        "numSlices": verified.slices,
-        "numCheckpoints": verified.checkpoints,
-        "numRecords": verified.records,
-        "numBytes": verified.size,
-    }
+    result = {"kind": "VerifyResult", **verified.to_json()}
     if spec.replay_transform and verified.state.kind == "Derivative":
         # Only a replay needs the SQL engine, which is slow to import.
         from airflow_odf.tasks.transform import replay

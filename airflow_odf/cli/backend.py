@@ -1,0 +1,107 @@
+"""What commands talk to: the node's own store and storage."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import sys
+from contextlib import redirect_stdout
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from airflow_odf.datasets.dataset import Dataset
+    from airflow_odf.datasets.storage import Storage
+    from airflow_odf.node.node import Node
+    from airflow_odf.tasks.order import SourceOrder, StorageLocation
+
+
+def add_backend_options(parser: argparse.ArgumentParser) -> None:
+    """Adds the options that ``connect`` reads."""
+
+
+def connect(args: argparse.Namespace) -> LocalBackend:
+    return LocalBackend()
+
+
+def open_node() -> Node:
+    """The configured node. Airflow logs to stdout, which is for a command's data, so its log is moved to stderr."""
+    with redirect_stdout(sys.stderr):
+        from airflow_odf.node.node import Node
+        from airflow_odf.provider.config import load_settings
+
+        settings = load_settings()
+    for handler in logging.root.handlers:
+        if isinstance(handler, logging.StreamHandler) and handler.stream is sys.stdout:
+            handler.setStream(sys.stderr)
+    logging.root.setLevel(logging.WARNING)
+    return Node(settings)
+
+
+class LocalBackend:
+    """Acts as the node: whoever can open the store can change anything in it."""
+
+    def __init__(self) -> None:
+        self._node = open_node()
+        self.caller = self._node.caller()
+
+    def apply(self, paths: list[Any], *, dry_run: bool) -> list[dict[str, Any]]:
+        from airflow_odf.node.errors import Invalid
+        from airflow_odf.resources.loading import load_paths
+
+        loaded = load_paths(paths, self._node.settings.default_account)
+        if not loaded.documents and not loaded.problems:
+            raise Invalid(f"Found no manifest in {', '.join(map(str, paths))}.")
+        return self.caller.apply(loaded, dry_run=dry_run, local=True)
+
+    def dataset(self, name: str) -> Dataset:
+        from airflow_odf.datasets.dataset import Dataset
+
+        location = self.caller.dataset(name)
+        return Dataset(self._open(location.storage), name=location.label)
+
+    def push(
+        self,
+        source: str,
+        body: bytes,
+        *,
+        content_type: str | None,
+        event_time: datetime | None,
+        idempotency_key: str | None,
+    ) -> dict[str, Any]:
+        from dataclasses import asdict
+
+        from airflow_odf.tasks.ingest import buffer
+
+        def write(order: SourceOrder) -> buffer.Receipt:
+            assert order.buffer is not None
+            return buffer.push(
+                self._open(order.buffer),
+                order,
+                body,
+                settings=self._node.settings,
+                content_type=content_type,
+                event_time=event_time,
+                idempotency_key=idempotency_key,
+            )
+
+        return asdict(self.caller.push(source, write))
+
+    def _open(self, location: StorageLocation) -> Storage:
+        from airflow_odf.node.secrets import managed_connections
+        from airflow_odf.tasks.values import Connection, LocalResolver, open_storage
+
+        class Resolver(LocalResolver):
+            """Asks Airflow's database last, since there need not be one."""
+
+            def get_connection(self, conn_id: str) -> Connection | None:
+                if found := super().get_connection(conn_id):
+                    return found
+                from airflow_odf.provider.resolvers import ServerResolver
+
+                return ServerResolver().get_connection(conn_id)
+
+        settings = self._node.settings
+        with self._node.store.read() as tx:
+            inline = managed_connections(tx.catalog, settings.fernet_keys) if location.secret_key else {}
+        return open_storage(location, Resolver(inline), timeout=settings.network_timeout)
