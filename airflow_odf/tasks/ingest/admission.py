@@ -14,8 +14,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from airflow_odf.datasets.commit import Commit
+from airflow_odf.datasets.dataset import Dataset
 from airflow_odf.datasets.schemas import from_arrow, to_arrow
 from airflow_odf.datasets.state import Vocabulary
+from airflow_odf.datasets.storage import LocalStorage
+from airflow_odf.errors import OdfError
 from airflow_odf.resources import sources
 from airflow_odf.settings import Settings
 from airflow_odf.tasks.ingest.errors import TooLarge, UnreadableData, UnsupportedMediaType
@@ -24,8 +28,10 @@ from airflow_odf.tasks.ingest.prepare import prepare
 from airflow_odf.tasks.ingest.read import text
 from airflow_odf.tasks.ingest.read.declared import declared_schema
 from airflow_odf.tasks.ingest.rows import Part, Reader, Types, blaming
+from airflow_odf.tasks.metadata import set_vocabulary
 from airflow_odf.tasks.order import SourceOrder
-from airflow_odf.tasks.sql.errors import InvalidQuery, QueryFailed
+from airflow_odf.tasks.records import add_records
+from airflow_odf.tasks.sql.errors import InvalidQuery
 
 DATA_FAULTS = (UnreadableData, TooLarge)
 
@@ -76,53 +82,49 @@ class Admission:
         dataset = to_arrow(columns["dataset"]) if "dataset" in columns else None
         types = {column.name: column.type for column in to_arrow(columns.get("pushed", {"fields": []}))}
         with tempfile.TemporaryDirectory(prefix="odf-push-") as folder:
-            reader = Reader(self._spec, self._settings, Path(folder), Vocabulary(*names), dataset)
+            reader = Reader(
+                self._spec, self._settings, Path(folder), Vocabulary(*names), dataset, columns.get("declared", False)
+            )
             self.records = rehearse(reader, [Part(write(self.body, Path(folder)), _LABEL, self.step)], types)
         self.columns = {**columns, "pushed": from_arrow(pa.schema(types))}
 
 
 def columns_of(reader: Reader) -> dict[str, Any]:
     """The note that an ingest leaves in a drained buffer."""
-    dataset = {} if reader.dataset is None else {"dataset": from_arrow(reader.dataset)}
+    dataset = {} if reader.dataset is None else {"dataset": from_arrow(reader.dataset), "declared": reader.is_declared}
     return {"spec": _digest(reader.spec), "vocabulary": list(reader.vocabulary), **dataset}
 
 
 def rehearse(reader: Reader, parts: Sequence[Part], types: Types | None = None) -> int:
-    """Read and preprocess records without keeping them, and count those that were read."""
-    read, records = reader.read_together(parts, {} if types is None else types), 0
+    """Ingest records into an empty scratch copy of the dataset, and count those that were read."""
+    read, count = reader.read_together(parts, {} if types is None else types), 0
 
     def counted(batch: pa.RecordBatch) -> pa.RecordBatch:
-        nonlocal records
-        records += len(batch)
+        nonlocal count
+        count += len(batch)
         return batch
 
     batches = map(counted, read)
-    try:
-        for batch in reader.shape(pa.RecordBatchReader.from_batches(read.schema, batches)):
-            _check_rows(batch, reader)
-    except InvalidQuery as error:
-        # With declared columns the fault is the query's. The records can wait in the buffer until it is mended.
-        if declared_schema(reader.spec.read) is None:
-            raise UnreadableData(f"The records do not have the columns that `preprocess` needs. {error}") from None
-    except QueryFailed as error:
-        raise UnreadableData(f"The records cannot be preprocessed. {error}") from None
+    with tempfile.TemporaryDirectory(dir=reader.scratch) as folder:
+        commit = Commit(Dataset(LocalStorage(Path(folder)), name="the dataset", cache="ignore"))
+        commit.seed("Root")
+        keys = ("offsetColumn", "operationTypeColumn", "systemTimeColumn", "eventTimeColumn")
+        set_vocabulary(commit, dict(zip(keys, reader.vocabulary, strict=True)))
+        if reader.dataset is not None:
+            commit.set_schema(from_arrow(reader.dataset))
+        try:
+            rows = reader.shape(pa.RecordBatchReader.from_batches(read.schema, batches))
+            add_records(commit, rows, merge=reader.spec.merge, declared=reader.is_declared, scratch=reader.scratch)
+        except OdfError as error:
+            if error.recoverable or isinstance(error, DATA_FAULTS):
+                raise
+            # With declared columns the fault is the query's. The records can wait in the buffer until it is mended.
+            if not isinstance(error, InvalidQuery) or declared_schema(reader.spec.read) is None:
+                raise UnreadableData(f"Cannot take {parts[0].label}. {error}", kind=error.kind) from None
     # A query need not read all of its input.
     for _ in batches:
         pass
-    return records
-
-
-def _check_rows(batch: pa.RecordBatch, reader: Reader) -> None:
-    merge, names = reader.spec.merge, reader.vocabulary
-    required = {column.name: "the dataset" for column in reader.dataset or () if not column.nullable}
-    required = {name: who for name, who in required.items() if name not in names}
-    if isinstance(merge, sources.KeyedMerge):
-        required |= {name: "`merge.primaryKey`" for name in merge.primary_key if name != names.event_time}
-    if isinstance(merge, sources.ChangelogStreamMerge):
-        required[names.op] = "a ChangelogStream"
-    for name, who in required.items() if len(batch) else ():
-        if name not in batch.schema.names or batch[name].null_count:
-            raise UnreadableData(f"A record has no value for '{name}', which {who} requires.")
+    return count
 
 
 def framed(step: sources.BaseRead, body: bytes) -> tuple[sources.BaseRead, bytes]:

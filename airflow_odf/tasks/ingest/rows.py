@@ -49,13 +49,18 @@ def blaming(label: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Reader:
-    """:param dataset: the schema of the dataset that the rows are for, if it has one"""
+    """Reads for one dataset.
+
+    :param dataset: its schema, if it has one
+    :param is_declared: whether its manifest declares that schema
+    """
 
     spec: SourceSpec
     settings: Settings
     scratch: Path
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     dataset: pa.Schema | None = None
+    is_declared: bool = False
 
     @property
     def is_stream(self) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -57,6 +57,7 @@ class Delivery:
 
     :param event_time: for records that have none; by default the time of the ingest
     :param is_last: whether it is known that no other follows
+    :param states: the position after each part, if there are several
     """
 
     parts: Sequence[Part]
@@ -64,9 +65,10 @@ class Delivery:
     event_time: datetime | None = None
     is_last: bool = True
     before_commit: Callable[[], None] = lambda: None
+    states: Sequence[State] = ()
 
 
-@dataclass
+@dataclass(frozen=True)
 class Fetch:
     """:param reader: gives the reader for the dataset as it stands now"""
 
@@ -75,7 +77,7 @@ class Fetch:
     previous: State | None
     batch_size: int
     reader: Callable[[], Reader]
-    warnings: list[str] = field(default_factory=list)
+    warn: Callable[[str], None]
 
     @property
     def guard(self) -> PathGuard:

@@ -96,7 +96,7 @@ def _warn_of_late_files(fetch: Fetch, passed: list[_Match], last: dict[str, Any]
         name for _, name in arrivals[: max(0, surplus)]
     ]
     if late:
-        fetch.warnings.append(
+        fetch.warn(
             f"Not ingested, because they turned up late and sort before '{last['name']}', the last file ingested: "
             f"{', '.join(late[:10])}{' and more' * (len(late) > 10)}. Rename them so that they sort after it."
         )

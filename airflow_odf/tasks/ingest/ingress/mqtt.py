@@ -60,7 +60,7 @@ def _readable(fetch: Fetch, messages: list[paho.MQTTMessage]) -> list[Part]:
     def set_aside(message: paho.MQTTMessage, error: Exception) -> None:
         storage, key = context.storage(context.target.storage), hashlib.sha256(message.payload).hexdigest()
         storage.write(f"{REJECTED}/{key}", message.payload)
-        fetch.warnings.append(f"Set aside a message on '{message.topic}' as {storage.url}{REJECTED}/{key}. {error}")
+        fetch.warn(f"Set aside a message on '{message.topic}' as {storage.url}{REJECTED}/{key}. {error}")
 
     for message in messages:
         try:

@@ -8,7 +8,7 @@ from functools import partial
 
 from pydantic import TypeAdapter
 
-from airflow_odf.resources.sources import BaseRead, ReadStep, SnapshotMerge
+from airflow_odf.resources.sources import BaseRead, ChangelogStreamMerge, ReadStep, SnapshotMerge
 from airflow_odf.tasks.ingest import admission, buffer
 from airflow_odf.tasks.ingest.errors import InvalidSource
 from airflow_odf.tasks.ingest.files import write
@@ -26,28 +26,30 @@ def deliveries(fetch: Fetch, ingress: object) -> Iterator[Delivery]:
     state = fetch.previous_value(buffer.STATE_KIND)
     consumer = buffer.Consumer(context.storage(source.buffer), source, context.target.id, state)
 
-    def commit(parts: list[Part], moment: datetime | None, position: int) -> Iterator[Delivery]:
-        state = State(buffer.STATE_KIND, consumer.state_at(position))
-        yield Delivery(parts, state, moment, position == consumer.end, partial(consumer.claim, position))
-        consumer.release(position, admission.columns_of(fetch.reader()))
+    def state_at(position: int) -> State:
+        return State(buffer.STATE_KIND, consumer.state_at(position))
+
+    def commit(group: dict[int, Part], moment: datetime | None, end: int) -> Iterator[Delivery]:
+        claim, states = partial(consumer.claim, end), list(map(state_at, group))
+        yield Delivery(list(group.values()), state_at(end), moment, end == consumer.end, claim, states)
+        consumer.release(end, admission.columns_of(fetch.reader()))
 
     # Pushes share a commit, unless each is a whole snapshot or they differ in the event time that they were given.
-    parts: list[Part] = []
-    moment, position = None, consumer.position
+    is_snapshot = isinstance(source.spec.merge, SnapshotMerge)
+    group: dict[int, Part] = {}
+    moment = None
     for entry, batch, dropped in consumer.batches():
-        shares = batch.event_time == moment and not isinstance(source.spec.merge, SnapshotMerge)
-        if parts and (not shares or len(parts) == _MAX_PARTS):
-            yield from commit(parts, moment, position)
-            parts = []
-        # What is left of a snapshot would retract the rest of it.
-        skip = 0 if isinstance(source.spec.merge, SnapshotMerge) else dropped
-        step = _STEPS.validate_python(batch.read)
-        parts.append(Part(write(batch.body, context.scratch), "the pushed data", step, skip))
-        moment, position = batch.event_time, entry.end
+        if group and (is_snapshot or batch.event_time != moment or len(group) == _MAX_PARTS):
+            yield from commit(group, moment, max(group))
+            group = {}
+        # What is left of a snapshot would retract the rest of it, and of a changelog might start inside a correction.
+        skip = 0 if is_snapshot or isinstance(source.spec.merge, ChangelogStreamMerge) else dropped
+        step, moment = _STEPS.validate_python(batch.read), batch.event_time
+        group[entry.end] = Part(write(batch.body, context.scratch), "the pushed data", step, skip)
 
     # Even without records the cursor moves to the end, or a Source trigger would go on counting those that are gone.
     if consumer.position < consumer.end:
-        yield from commit(parts, moment, consumer.end)
+        yield from commit(group, moment, consumer.end)
     else:
         consumer.release(consumer.end, admission.columns_of(fetch.reader()))
     consumer.sweep(context.settings)
