@@ -1,6 +1,7 @@
 import pytest
 
 from airflow_odf.datasets.commit import Commit
+from airflow_odf.datasets.identifiers import hash_bytes
 from airflow_odf.tasks.execute import execute
 from airflow_odf.tasks.order import ValuePointer
 from airflow_odf.tasks.transfer import files
@@ -30,6 +31,22 @@ def test_blocks_without_files_are_pushed(destination):
     commit.publish()
     assert destination.push().result["numFiles"] == 0
     assert destination.in_sync()
+
+
+@pytest.mark.parametrize("size", [0, 17 * 2**20], ids=["empty", "multipart"])
+def test_a_checkpoint_of_any_size_goes_there_and_back(destination, size):
+    link, content = destination, bytes(size)
+    checkpoint = {"physicalHash": hash_bytes(content), "size": size}
+    link.local.storage.write(f"checkpoints/{checkpoint['physicalHash']}", content)
+    commit = Commit(link.local)
+    commit.seed("Root")
+    commit.append({"kind": "AddData", "newCheckpoint": checkpoint})
+    commit.publish()
+    assert link.push().result["numBytes"] == size
+
+    copy = link.bench.dataset("copy")
+    assert link.pull(copy).result["numFiles"] == 1
+    assert link.contents(link.bench.open(copy)) == link.contents(link.local)
 
 
 def test_creating_the_remote_can_be_forbidden(destination, failure):
