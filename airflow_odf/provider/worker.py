@@ -43,7 +43,12 @@ def run_task(operator: BaseOperator, context: Context) -> None:
     if task.earlier_outcome:
         raise AirflowSkipException(f"An earlier attempt got past this task: {task.earlier_outcome.kind}.")
 
-    report = _execute(order, task, context)
+    earlier = _earlier_outcomes(order, task, context)
+    # A worker that dies just after reporting such a NoOp has not skipped the tasks after it.
+    if order.is_broken_off(earlier):
+        raise AirflowSkipException("An earlier task had nothing to do, and ends the run with `onNoOp: Break`.")
+
+    report = _execute(order, task, earlier, context)
     outcome = report.outcome
     if outcome is None or outcome.kind in ("Failed", "Cancelled"):
         raise AirflowFailException((outcome and outcome.message) or "The task was cancelled.")
@@ -58,7 +63,7 @@ def run_task(operator: BaseOperator, context: Context) -> None:
         context["outlet_events"][asset].extra = report.change.to_json()
 
 
-def _execute(order: WorkOrder, task: TaskOrder, context: Context) -> TaskReport:
+def _execute(order: WorkOrder, task: TaskOrder, earlier: dict[str, TaskOutcome], context: Context) -> TaskReport:
     from airflow_odf.errors import OdfError
     from airflow_odf.provider.config import load_settings
     from airflow_odf.provider.folder import ManifestFolder
@@ -83,7 +88,6 @@ def _execute(order: WorkOrder, task: TaskOrder, context: Context) -> TaskReport:
         report = TaskReport(outcome=TaskOutcome.failed(error))
         on_report(report)
         return report
-    earlier = _earlier_outcomes(order, task, context)
     return execute(order, task, settings=settings, resolver=WorkerResolver(), earlier=earlier, on_report=on_report)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import Field
@@ -112,3 +113,8 @@ class WorkOrder(Model):
     # The activation causes in wire form. One raised by an Event trigger also has the body of its `event`.
     causes: tuple[dict[str, Any], ...] = ()
     tasks: tuple[TaskOrder, ...]
+
+    def is_broken_off(self, outcomes: Mapping[str, TaskOutcome]) -> bool:
+        """Whether one of these outcomes, by task name, is a NoOp that ends the run."""
+        breaking = (task.name for task in self.tasks if task.spec.on_no_op == "Break")
+        return any(name in outcomes and outcomes[name].kind == "NoOp" for name in breaking)
