@@ -53,7 +53,9 @@ class _InputForms(GenerateJsonSchema):
         elif model is Headers:
             properties["labels"]["properties"] = {short_name(url): {"type": "boolean"} for url in AUTH_ATTRIBUTES}
             properties["annotations"]["properties"] = {
-                key: {"description": known.description, "enum": list(known.choices) or [True, False, "true", "false"]}
+                key: {"description": known.description, "type": ["number", "string"], "minimum": 0, "maximum": 1}
+                if known.is_share
+                else {"description": known.description, "enum": list(known.choices) or [True, False, "true", "false"]}
                 for key, known in ANNOTATIONS.items()
             }
         elif issubclass(model, BaseRead):
