@@ -54,7 +54,7 @@ def deliveries(fetch: Fetch, ingress: FilesGlobIngress) -> Iterator[Delivery]:
             "time": moment.timestamp() if moment else 0,
             "count": count,
             "digest": names.hexdigest()[:16],
-            "listed": int(listed),
+            "listed": round(listed, 3),
         }
         yield Delivery(
             [Part(file.path, f"'{match.name}'")],
@@ -92,7 +92,7 @@ def _warn_of_late_files(fetch: Fetch, passed: list[_Match], last: dict[str, Any]
     # The ctime, unlike the mtime, also moves when an old file is moved or copied here.
     arrivals = sorted(((match.path.stat().st_ctime, match.name) for match in passed), reverse=True) if not same else []
     surplus = len(passed) - last["count"]
-    late = [name for changed, name in arrivals if changed > last["listed"] + 1] or [
+    late = [name for changed, name in arrivals if changed > last["listed"]] or [
         name for _, name in arrivals[: max(0, surplus)]
     ]
     if late:

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import gzip
 import re
+import zlib
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from email.utils import format_datetime, parsedate_to_datetime
+from pathlib import Path
 from urllib.parse import unquote
 
 from airflow_odf.datasets.storage import S3Access, S3Storage
 from airflow_odf.resources.scalars import format_time
 from airflow_odf.resources.sources import FromMetadata, UrlIngress
-from airflow_odf.tasks.http import HttpClient, ResponseTooLarge, origin
+from airflow_odf.settings import Settings
+from airflow_odf.tasks.http import HttpClient, ResponseTooLarge, Unreachable, origin
 from airflow_odf.tasks.ingest.errors import InvalidSource, TooLarge
-from airflow_odf.tasks.ingest.files import save
+from airflow_odf.tasks.ingest.files import chunks_of, save
 from airflow_odf.tasks.ingest.ingress import ftp
 from airflow_odf.tasks.ingest.ingress.base import (
     ETAG,
@@ -79,11 +83,25 @@ def _http(fetch: Fetch, url: str, headers: dict[str, str], label: str) -> Downlo
             return None
         if (size := response.headers.get("Content-Length", "")).isdecimal() and int(size) > limit:
             raise TooLarge.over(what, limit, "max_download_size")
+        # urllib3 would unpack it too, but does not notice when the stream is cut off.
+        is_packed = response.headers.get("Content-Encoding", "").strip().lower() in ("gzip", "x-gzip")
+        if is_packed:
+            del response.raw.headers["Content-Encoding"]
         try:
             path = save(response.chunks(limit), fetch.context.scratch, what, settings, "max_download_size")
         except ResponseTooLarge:
             raise TooLarge.over(what, limit, "max_download_size") from None
-    return Download(path, label, state, modified)
+    return Download(_unpacked(path, what, settings) if is_packed else path, label, state, modified)
+
+
+def _unpacked(path: Path, what: str, settings: Settings) -> Path:
+    try:
+        with gzip.open(path) as stream:
+            return save(chunks_of(stream), path.parent, what, settings, "max_download_size")
+    except (gzip.BadGzipFile, zlib.error, EOFError):
+        raise Unreachable(f"{what} was sent compressed, and is cut off or damaged.") from None
+    finally:
+        path.unlink()
 
 
 def _validators(headers: Mapping[str, str]) -> tuple[datetime | None, State | None]:
