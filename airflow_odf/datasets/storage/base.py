@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from airflow_odf.datasets.errors import StorageError
 
 T = TypeVar("T")
+
+CHUNK_SIZE = 2**20
 
 
 class Entry(NamedTuple):
@@ -39,6 +42,13 @@ class Storage(ABC):
 
     def read_many(self, keys: Sequence[str], limit: int | None = None) -> Sequence[bytes | None]:
         return self._each(lambda key: self.read(key, limit), keys)
+
+    def stream(self, key: str) -> Generator[bytes, None, None]:
+        """A file, piece by piece, for as long as the caller wants more. Yields nothing if it is missing."""
+        with self.local_copy(key) as path:
+            if path:
+                with path.open("rb") as file:
+                    yield from iter(partial(file.read, CHUNK_SIZE), b"")
 
     @abstractmethod
     def local_copy(self, key: str) -> AbstractContextManager[Path | None]:

@@ -7,7 +7,7 @@ import os
 import shutil
 import stat
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -33,6 +33,10 @@ class LocalStorage(Storage):
             # Asking for more than there is would allocate all of it.
             return file.read() if limit is None else file.read(min(limit, os.fstat(file.fileno()).st_size))
         return None
+
+    def stream(self, key: str) -> Generator[bytes, None, None]:
+        with self._errors("read", key):
+            yield from super().stream(key)
 
     @contextmanager
     def local_copy(self, key: str) -> Iterator[Path | None]:

@@ -7,7 +7,7 @@ import os
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import quote
 
 from airflow_odf.datasets.errors import StorageError
-from airflow_odf.datasets.storage.base import Entry, Storage, checked, is_key
+from airflow_odf.datasets.storage.base import CHUNK_SIZE, Entry, Storage, checked, is_key
 
 _PART_SIZE = 16 * 2**20
 _PAGE_SIZE = 1000
@@ -69,6 +69,12 @@ class S3Storage(Storage):
 
     def read(self, key: str, limit: int | None = None) -> bytes | None:
         return self._get(key, limit)[0]
+
+    def stream(self, key: str) -> Generator[bytes, None, None]:
+        with self._errors("read", key), suppress(self.client.exceptions.NoSuchKey):
+            reply = self.client.get_object(**self._at(key))
+            with closing(reply["Body"]) as body:
+                yield from body.iter_chunks(CHUNK_SIZE)
 
     @contextmanager
     def local_copy(self, key: str) -> Iterator[Path | None]:

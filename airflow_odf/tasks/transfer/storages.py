@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import tempfile
-from abc import abstractmethod
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
-from functools import partial
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
@@ -26,9 +24,7 @@ Chunks = Generator[bytes, None, None]
 
 
 class RemoteStorage(Storage):
-    @abstractmethod
-    def stream(self, key: str) -> Chunks:
-        """A file, piece by piece, for as long as the caller wants more. Yields nothing if it is missing."""
+    """A storage that a manifest named, and that the guards have passed."""
 
 
 class RemoteFolder(LocalStorage, RemoteStorage):
@@ -45,18 +41,9 @@ class RemoteFolder(LocalStorage, RemoteStorage):
         self._guard.path(path)
         return path
 
-    def stream(self, key: str) -> Chunks:
-        if self.stat(key):
-            with self._errors("read", key), self.path(key).open("rb") as file:
-                yield from iter(partial(file.read, MIB), b"")
-
 
 class RemoteBucket(GuardedBucket, RemoteStorage):
-    def stream(self, key: str) -> Chunks:
-        with self._errors("read", key), suppress(self.client.exceptions.NoSuchKey):
-            reply = self.client.get_object(**self._at(key))
-            with closing(reply["Body"]) as body:
-                yield from body.iter_chunks(MIB)
+    pass
 
 
 class HttpStorage(RemoteStorage):
