@@ -76,7 +76,7 @@ def _activate(tx: Transaction, request: RunRequest, activation_id: str) -> None:
     binding = tx.bindings.get(request.dag_id)
     if binding is None:
         raise Conflict("No flow is bound to this DAG, and a standalone FlowRun or Task runs only once.")
-    user = Principal.user(request.user) if request.user else None
+    user = Principal.of_login(request.user) if request.user else None
     if user and authorizer(tx.catalog).is_disabled(user):
         raise Forbidden(f"{user} is disabled.")
     scheduling.activate(tx, binding, user, activation_id)

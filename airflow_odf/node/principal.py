@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
+import re
 from dataclasses import dataclass
 from typing import Literal
+
+from airflow_odf.resources.scalars import is_name
 
 NODE_ACCOUNT = "node"
 
@@ -26,6 +30,18 @@ class Principal:
     @classmethod
     def user(cls, name: str, *, admin: bool = False, signed_in: bool = False) -> Principal:
         return cls("User", name.lower(), name.lower(), admin, signed_in)
+
+    @classmethod
+    def of_login(cls, login: str, *, admin: bool = False, signed_in: bool = False) -> Principal:
+        """The User of an Airflow login. One that is no ODF name, such as an e-mail address, gets one with a digest.
+
+        So does a login that looks like such a name, or whoever registered it would become that other user.
+        """
+        name = login
+        if not is_name(login) or re.search(r"-[0-9a-f]{16}$", login, re.IGNORECASE):
+            words = re.findall(r"[A-Za-z0-9]+", login[:100])
+            name = "-".join([*(words or ["user"]), hashlib.sha256(login.encode()).hexdigest()[:16]])
+        return cls.user(name, admin=admin, signed_in=signed_in)
 
     def __str__(self) -> str:
         if self.type == "ServiceAccount":
