@@ -25,10 +25,6 @@ class Invalid(OdfError):
     """A manifest or an argument can never be accepted as it is."""
 
 
-class TooLarge(OdfError):
-    """The request is larger than the settings allow."""
-
-
 class StoreUnavailable(OdfError):
     """The store cannot be reached, or stayed locked for too long."""
 

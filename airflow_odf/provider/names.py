@@ -23,6 +23,9 @@ MANAGED_CONNECTION_TYPE = "odf_values"
 
 STUB_COUNT = 32
 
+# The REST API is at this path below `/odf` in Airflow's API server.
+API_PATH = "/api/v1"
+
 
 def is_issued(run_id: str, run_type: str) -> bool:
     """Whether the controller created this run of an ODF DAG."""

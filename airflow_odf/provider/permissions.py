@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import logging
 from typing import Literal
 
 from airflow.api_fastapi.app import get_auth_manager
@@ -12,8 +14,11 @@ from airflow.api_fastapi.core_api.security import get_user
 from airflow.configuration import conf
 from fastapi import Request
 from fastapi.security import HTTPAuthorizationCredentials
+from sqlalchemy.exc import SQLAlchemyError
 
-from airflow_odf.provider.internals import DagModel
+from airflow_odf.provider.internals import DagModel, Log, create_session
+
+log = logging.getLogger(__name__)
 
 Verb = Literal["view", "trigger", "pause", "cancel", "delete"]
 
@@ -64,6 +69,14 @@ class AirflowUser:
                 method=method, access_entity=entity, details=DagDetails(id=dag_id, team_name=team), user=self._user
             )
         return self._answers[verb, dag_id]
+
+    def audit(self, event: str, details: dict[str, object]) -> None:
+        """Add a line to Airflow's audit log. What it tells of has happened, so a failure is only logged."""
+        try:
+            with create_session() as session:
+                session.add(Log(event=event, owner=self.name, extra=json.dumps(details)))
+        except SQLAlchemyError:
+            log.exception("Cannot add to the audit log: %s by %s, %s", event, self.name, details)
 
 
 async def current_user(request: Request, credentials: HTTPAuthorizationCredentials | None) -> AirflowUser | None:

@@ -30,4 +30,10 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
 
 
 def create_app() -> FastAPI:
-    return FastAPI(title="Open Data Fabric", lifespan=_lifespan, openapi_url=None)
+    # FastAPI's own OpenAPI route would be anonymous, and its documentation pages load scripts from a CDN.
+    app = FastAPI(title="Open Data Fabric", version="1", lifespan=_lifespan, openapi_url=None)
+    errors.install(app)
+    app.add_middleware(SizeLimit)
+    app.include_router(rest.router)
+    app.include_router(data.router)
+    return app

@@ -14,19 +14,22 @@ from airflow.configuration import conf
 from fastapi import Depends, HTTPException, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
+from airflow_odf.errors import OdfError
 from airflow_odf.node.access import Access
 from airflow_odf.node.authorization import authorizer
 from airflow_odf.node.caller import Json
-from airflow_odf.node.errors import Forbidden, StoreUnavailable, Unauthenticated
+from airflow_odf.node.errors import Forbidden, Invalid, Unauthenticated
 from airflow_odf.node.node import Node
 from airflow_odf.node.principal import ANONYMOUS, Principal
+from airflow_odf.node.resource import CONTROLLER, WORK_TYPES, Resource
+from airflow_odf.node.store.transaction import Transaction
 from airflow_odf.provider.permissions import AirflowUser, Verb, current_user
 from airflow_odf.provider.service import wake_controller
-from airflow_odf.resources.schemas import resource_type
+from airflow_odf.resources.loading import load_text
+from airflow_odf.resources.schemas import resource_type, short_name
 from airflow_odf.web.threads import with_store
 
 if TYPE_CHECKING:
-    from airflow_odf.resources.loading import Loaded
     from airflow_odf.tasks.order import SourceOrder
 
 T = TypeVar("T")
@@ -41,39 +44,56 @@ class Visitor:
     def __init__(self, node: Node, user: AirflowUser | None = None) -> None:
         self.node = node
         self._user = user
-        self.principal = Principal.user(user.name, admin=user.is_admin(), signed_in=True) if user else ANONYMOUS
+        self.principal = Principal.of_login(user.name, admin=user.is_admin(), signed_in=True) if user else ANONYMOUS
         self.caller = node.caller(self.principal)
 
     def may(self, verb: Verb, dag_id: str) -> bool:
         """Whether Airflow allows it on a DAG. Pages ask before they show a run or a button."""
         return self._user is not None and self._user.may(verb, dag_id)
 
-    def apply(self, loaded: Loaded, *, dry_run: bool = False) -> list[Json]:
+    def may_view(self, resource: Json) -> bool:
+        """A run or a task, in wire form, tells what its DAG run would. So Airflow has a say in who sees it."""
+        if short_name(resource["$schema"]) not in WORK_TYPES:
+            return True
+        with self.node.store.read() as tx:
+            dag_ids = _dags_that_run(tx, tx.resources.get(resource["headers"]["id"]))
+        return all(self.may("view", dag_id) for dag_id in dag_ids)
+
+    def check_apply(self) -> None:
         self._require_editor("apply manifests")
-        return _woken(self.caller.apply(loaded, dry_run=dry_run))
+
+    def apply(self, text: str, *, dry_run: bool = False) -> list[Json]:
+        self.check_apply()
+        with self.node.store.read() as tx:
+            home = Access(tx, self.principal).home
+        loaded = load_text(text, "request", home)
+        if not loaded.documents and not loaded.problems:
+            raise Invalid("The request holds no manifest. Send one or more, as YAML or JSON.")
+        results = self.caller.apply(loaded, dry_run=dry_run)
+        changed = [f"{r['type']}:{r['account']}/{r['name']}" for r in results if r["result"] != "unchanged"]
+        return results if dry_run or not changed else self._done("apply", results, resources=changed)
 
     def delete(self, type_: str, name: str) -> Json:
         with self.node.store.read() as tx:
             resource = Access(tx, self.principal).find(resource_type(type_), name)
-            owner_ids = [owner.id for owner in resource.owners if resource.type == "Task" and owner.id]
-            cancelled = [run.dag_id for run in tx.runs.many([resource.id, *owner_ids])]
+            cancelled = _dags_that_run(tx, resource)
             removed = [binding.dag_id for binding in tx.bindings.of_flow(resource.id)]
-        self._require("cancel", cancelled)
-        self._require("delete", removed)
+        self.require("cancel", cancelled)
+        self.require("delete", removed)
         self._require_editor("delete resources")
-        return _woken(self.caller.delete(type_, name))
+        return self._done("delete", self.caller.delete(type_, resource.id), resources=[str(resource.ref)])
 
     def trigger(self, flow: str, target: str | None = None) -> list[Json]:
         self._require_on_flow("trigger", flow, target)
-        return _woken(self.caller.trigger(flow, target))
+        return self._done("trigger", self.caller.trigger(flow, target), flow=flow, target=target)
 
     def pause(self, flow: str, target: str | None = None) -> list[Json]:
         self._require_on_flow("pause", flow, target)
-        return _woken(self.caller.pause(flow, target))
+        return self._done("pause", self.caller.pause(flow, target), flow=flow, target=target)
 
     def resume(self, flow: str, target: str | None = None) -> list[Json]:
         self._require_on_flow("pause", flow, target)
-        return _woken(self.caller.resume(flow, target))
+        return self._done("resume", self.caller.resume(flow, target), flow=flow, target=target)
 
     def check_push(self, source: str) -> None:
         """A push is as good as a trigger of the flows that read the Source."""
@@ -87,22 +107,30 @@ class Visitor:
                 and any((found := tx.catalog.resolve(ref, flow)) and found.id == resource.id for ref in flow.references)
                 for binding in tx.bindings.of_flow(flow.id)
             ]
-        self._require("trigger", dag_ids)
+        self.require("trigger", dag_ids)
         self._require_editor("push records")
 
     def push(self, source: str, write: Callable[[SourceOrder], T]) -> T:
         self.check_push(source)
-        return _woken(self.caller.push(source, write))
+        receipt = self.caller.push(source, write)
+        wake_controller()
+        return receipt
+
+    def _done(self, operation: str, result: T, **details: object) -> T:
+        wake_controller()
+        assert self._user is not None
+        self._user.audit(f"odf_{operation}", details)
+        return result
 
     def _require_on_flow(self, verb: Verb, flow: str, target: str | None) -> None:
         with self.node.store.read() as tx:
             access = Access(tx, self.principal)
             dag_ids = [binding.dag_id for binding in access.bindings(access.operable("Flow", flow), target)]
-        self._require(verb, dag_ids)
+        self.require(verb, dag_ids)
         if not dag_ids:
             self._require_editor(f"{verb} flows")
 
-    def _require(self, verb: Verb, dag_ids: Iterable[str]) -> None:
+    def require(self, verb: Verb, dag_ids: Iterable[str]) -> None:
         for dag_id in dag_ids:
             if not self.may(verb, dag_id):
                 raise Forbidden(
@@ -114,15 +142,25 @@ class Visitor:
             raise Forbidden(f"{self.principal} may not {what}: that takes an Airflow role that can edit DAGs.")
 
 
-def _woken(result: T) -> T:
-    wake_controller()
-    return result
+def _dags_that_run(tx: Transaction, work: Resource | None) -> list[str]:
+    """The DAG of a FlowRun or a Task. That of a standalone Task is known only until it has finished."""
+    if work is None or work.type not in WORK_TYPES:
+        return []
+    if work.type == "Task" and work.origin != CONTROLLER:
+        runs = [run for run in tx.runs.unfinished() if any(task.id == work.id for task in run.tasks)]
+    else:
+        runs = tx.runs.many([work.id, *(owner.id for owner in work.owners if owner.id and work.type == "Task")])
+    return [run.dag_id for run in runs]
 
 
 async def get_node(request: Request) -> Node:
     node: Node | None = getattr(request.app.state, "node", None)
     if node is None:
-        raise StoreUnavailable("ODF did not start, because an [odf] setting is wrong. `odf doctor` says which.")
+        raise OdfError(
+            "ODF did not start: an [odf] setting is wrong. `odf doctor` says which.",
+            kind="InvalidSetting",
+            recoverable=True,
+        )
     return node
 
 
