@@ -12,6 +12,8 @@ from airflow_odf.errors import OdfError
 from airflow_odf.node.node import Node
 from airflow_odf.provider.config import load_settings
 from airflow_odf.provider.service import running_controller
+from airflow_odf.web import data, errors, rest
+from airflow_odf.web.limits import SizeLimit
 
 log = logging.getLogger(__name__)
 
