@@ -1,27 +1,52 @@
-"""What commands talk to: the node's own store and storage."""
+"""What commands talk to: the node's own store and storage, or the REST API of an Airflow elsewhere."""
 
 from __future__ import annotations
 
 import argparse
 import logging
+import os
 import sys
 from contextlib import redirect_stdout
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from airflow_odf.errors import OdfError
+
 if TYPE_CHECKING:
     from airflow_odf.datasets.dataset import Dataset
     from airflow_odf.datasets.storage import Storage
     from airflow_odf.node.node import Node
+    from airflow_odf.resources.loading import Loaded
     from airflow_odf.tasks.order import SourceOrder, StorageLocation
 
 
 def add_backend_options(parser: argparse.ArgumentParser) -> None:
     """Adds the options that ``connect`` reads."""
+    group = parser.add_argument_group("through Airflow's API server, in place of this host's store")
+    group.add_argument("--url", help="such as https://airflow.example.com (default: $ODF_URL)")
+    # The variable is not the default here, or `odf verify URL` would send it to any server.
+    group.add_argument("--token", help="from Airflow's /auth/token (default: $ODF_TOKEN)")
 
 
-def connect(args: argparse.Namespace) -> LocalBackend:
+def connect(args: argparse.Namespace) -> LocalBackend | RemoteBackend:
+    url, token = args.url or os.environ.get("ODF_URL"), args.token or os.environ.get("ODF_TOKEN")
+    if url and token:
+        return RemoteBackend(url, token)
+    if url:
+        raise OdfError("Airflow's API needs a token. Get one from its /auth/token, and set ODF_TOKEN or give --token.")
+    if args.token:
+        raise OdfError("A token is for Airflow's API. Give its address too, with --url or ODF_URL.")
     return LocalBackend()
+
+
+def _load(paths: list[Any], default_account: str) -> Loaded:
+    from airflow_odf.node.errors import Invalid
+    from airflow_odf.resources.loading import load_paths
+
+    loaded = load_paths(paths, default_account)
+    if not loaded.documents and not loaded.problems:
+        raise Invalid(f"Found no manifest in {', '.join(map(str, paths))}.")
+    return loaded
 
 
 def open_node() -> Node:
@@ -38,6 +63,24 @@ def open_node() -> Node:
     return Node(settings)
 
 
+class RemoteBackend:
+    """Acts as the token's user. Queries and checks run here, on files that it downloads."""
+
+    def __init__(self, url: str, token: str) -> None:
+        from airflow_odf.provider.client import Client
+
+        self.caller = Client(url, token)
+        self.push = self.caller.push
+
+    def apply(self, paths: list[Any], *, dry_run: bool) -> list[dict[str, Any]]:
+        return self.caller.apply(_load(paths, self.caller.status()["account"]), dry_run=dry_run)
+
+    def dataset(self, name: str) -> Dataset:
+        from airflow_odf.datasets.dataset import Dataset
+
+        return Dataset(self.caller.dataset_storage(name), name=name, cache="ignore")
+
+
 class LocalBackend:
     """Acts as the node: whoever can open the store can change anything in it."""
 
@@ -46,13 +89,7 @@ class LocalBackend:
         self.caller = self._node.caller()
 
     def apply(self, paths: list[Any], *, dry_run: bool) -> list[dict[str, Any]]:
-        from airflow_odf.node.errors import Invalid
-        from airflow_odf.resources.loading import load_paths
-
-        loaded = load_paths(paths, self._node.settings.default_account)
-        if not loaded.documents and not loaded.problems:
-            raise Invalid(f"Found no manifest in {', '.join(map(str, paths))}.")
-        return self.caller.apply(loaded, dry_run=dry_run, local=True)
+        return self.caller.apply(_load(paths, self._node.settings.default_account), dry_run=dry_run, local=True)
 
     def dataset(self, name: str) -> Dataset:
         from airflow_odf.datasets.dataset import Dataset
