@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from urllib.parse import urlsplit
 
-from airflow_odf.node import secrets
+from airflow_odf.node import locations, secrets
 from airflow_odf.node.authorization import Authorizer
 from airflow_odf.node.catalog import Catalog
 from airflow_odf.node.errors import Conflict, Forbidden, Invalid
@@ -19,6 +19,7 @@ from airflow_odf.resources.tasks import CustomTask
 from airflow_odf.resources.triggers import SourceTrigger
 from airflow_odf.settings import Settings
 from airflow_odf.tasks.custom import registered_kinds
+from airflow_odf.tasks.guards import PathGuard
 from airflow_odf.tasks.hosts import check_host
 
 
@@ -41,6 +42,9 @@ def check_change(
     if not rights.is_admin(new.applier):
         _check_connections(new, old)
         _check_grants(rights, proposed, new, old)
+        if new.type == "PersistentVolume":
+            fenced = locations.fenced_volumes(proposed, new.account)
+            PathGuard(settings, forbidden_urls=fenced).check_bucket(locations.volume_url(new))
     if new.type == "Flow" or new.type in WORK_TYPES:
         _check_work(proposed, new)
     elif new.type == "PolicyBinding":
@@ -91,6 +95,11 @@ def _check_edit(rights: Authorizer, new: Resource, old: Resource) -> None:
     for label in AUTH_ATTRIBUTES:
         if new.labels.get(label) != old.labels.get(label):
             rights.require(new.applier, Action.ADD_LABEL if label in new.labels else Action.REMOVE_LABEL, old)
+    # A resource is deleted with its owner, so naming one is as good as deleting it.
+    if new.owner_references != old.owner_references and not rights.is_admin(new.applier):
+        rights.require(new.applier, Action.DELETE, old)
+        if new.type in ACCOUNT_TYPES:
+            raise Forbidden(f"Only administrators may change the ownerReferences of {old.ref}.")
     switched = new.type in ACCOUNT_TYPES and bool(new.raw_spec.get("disabled")) != bool(old.raw_spec.get("disabled"))
     if switched and not rights.is_admin(new.applier):
         raise Forbidden(f"Only administrators may disable or enable {old.ref}.")
@@ -118,12 +127,17 @@ def _check_grants(rights: Authorizer, proposed: Catalog, new: Resource, old: Res
     def require(action: Action, ref: ResourceRef) -> None:
         rights.require(new.applier, action, _named_object(proposed, new, ref))
 
+    # The owner's tasks will act on it, and an editor must not get through them what was not granted.
+    guest = not rights.owns(new.applier, new.account)
+    if guest and new.type == "Dataset" and new.spec.transform:
+        for input_ in new.spec.transform.inputs:
+            require(Action.READ, input_.ref)
     for ref in new.references:
         if ref.type == "ServiceAccount" and (new.type == "Flow" or new.type in WORK_TYPES):
             require(Action.EDIT, ref)
-        elif isinstance(ref, ValueRef) and new.type == "PersistentVolume":
+        elif isinstance(ref, ValueRef) and (new.type == "PersistentVolume" or (guest and new.type == "Source")):
             require(Action.DECRYPT if ref.type == "SecretSet" else Action.VIEW, ref)
-    if new.type == "Flow" and new.spec.service_account is None and not rights.owns(new.applier, new.account):
+    if new.type == "Flow" and new.spec.service_account is None and guest:
         raise Forbidden(
             f"{new.ref} runs as its owner, so only they may change it. Give it a serviceAccount to share it."
         )

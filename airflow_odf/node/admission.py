@@ -10,7 +10,7 @@ from airflow_odf.node.authorization import authorizer
 from airflow_odf.node.canonical import cause_document
 from airflow_odf.node.catalog import Catalog
 from airflow_odf.node.errors import Invalid
-from airflow_odf.node.principal import NODE
+from airflow_odf.node.principal import NODE, Principal
 from airflow_odf.node.resource import Resource
 from airflow_odf.node.state import Run, RunTask
 from airflow_odf.node.store.transaction import Transaction
@@ -98,9 +98,10 @@ class _Admission:
         elif isinstance(spec, kinds.WebhookCallTask):
             fields["endpoint"] = self._endpoint(self._allowed(Action.VIEW, spec.endpoint))
         values = {
-            str(ref): locations.value_pointer(self._catalog, ref, author, self._principal)
+            str(ref): locations.value_pointer(self._catalog, ref, author, principal)
             for ref in references_in(named)
             if isinstance(ref, ValueRef)
+            for principal in self._answerable_for(author)
         }
         return TaskOrder(
             id=self._task.id,
@@ -111,6 +112,14 @@ class _Admission:
             forbidden_urls=self._forbidden_urls(author),
             **fields,
         )
+
+    def _answerable_for(self, resource: Resource) -> tuple[Principal, ...]:
+        """Who needs the rights to what a Source or a Dataset names: also its author, if it is another account's.
+
+        Otherwise they could name a secret or an input of the task's principal, and have the task hand it over.
+        """
+        own = resource is self._holder or resource.account == self._principal.account
+        return (self._principal,) if own else (self._principal, resource.applier)
 
     def _allowed(self, action: Action, ref: Any) -> Resource:
         resource = locations.resolved(self._catalog, ref, self._holder)
@@ -130,7 +139,8 @@ class _Admission:
         if reads_inputs(spec) and dataset.spec.transform:
             for input_ in dataset.spec.transform.inputs:
                 found = locations.resolved(self._catalog, input_.ref, dataset)
-                self._authorizer.require(self._principal, Action.READ, found)
+                for principal in self._answerable_for(dataset):
+                    self._authorizer.require(principal, Action.READ, found)
                 inputs[input_.dataset_ref] = locations.dataset_location(self._catalog, self._settings, found)
         location = locations.dataset_location(self._catalog, self._settings, dataset)
         return TargetOrder(**dict(location), spec=dataset.spec, annotations=dataset.annotations, inputs=inputs)
@@ -142,11 +152,6 @@ class _Admission:
     def _forbidden_urls(self, author: Resource) -> tuple[str, ...]:
         if self._authorizer.is_admin(self._principal) and self._authorizer.is_admin(author.applier):
             return ()
-        # Any account can declare a volume on any bucket, so only an administrator's volume fences others out.
-        urls = [
-            locations.volume_url(volume)
-            for volume in self._catalog.of_type("PersistentVolume")
-            if volume.account != author.account and self._authorizer.is_admin(volume.applier)
-        ]
+        urls = locations.fenced_volumes(self._catalog, author.account)
         # The manifest folder holds every team's secrets, and whoever can write to it is the node.
-        return tuple(urls if self._authorizer.is_admin(author.applier) else [*urls, str(self._settings.folder)])
+        return urls if self._authorizer.is_admin(author.applier) else (*urls, str(self._settings.folder))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path, PurePath
 
+from airflow_odf.errors import OdfError
 from airflow_odf.node import secrets
 from airflow_odf.node.authorization import authorizer
 from airflow_odf.node.catalog import Catalog
@@ -74,6 +75,12 @@ def volume_url(volume: Resource) -> str:
     )
 
 
+def fenced_volumes(catalog: Catalog, account: str) -> tuple[str, ...]:
+    """Other accounts' volumes. Anyone can declare one on any bucket, so only an administrator's keeps others out."""
+    volumes = (volume for volume in catalog.of_type("PersistentVolume") if volume.account != account)
+    return tuple(volume_url(volume) for volume in volumes if authorizer(catalog).is_admin(volume.applier))
+
+
 def dataset_location(catalog: Catalog, settings: Settings, dataset: Resource) -> DatasetLocation:
     return DatasetLocation(
         id=dataset.id,
@@ -129,7 +136,19 @@ def _consumers(catalog: Catalog, source: Resource) -> tuple[str, ...]:
     for flow in catalog.of_type("Flow"):
         for task in flow.spec.tasks:
             if isinstance(task, IngestTask) and catalog.resolve(task.source, flow) is source:
+                # Or any account could fill the buffer for good, by naming a Source that it may never read.
+                if flow.account != source.account and not _may_ingest(catalog, flow, task, source):
+                    continue
                 own = catalog.resolve(task.target, flow) if task.target else None
                 targets = [own] if task.target else authorizer(catalog).targets(flow)
                 found |= {target.id for target in targets if target}
     return tuple(sorted(found))
+
+
+def _may_ingest(catalog: Catalog, flow: Resource, task: IngestTask, source: Resource) -> bool:
+    rights = authorizer(catalog)
+    try:
+        principal = rights.runs_as(flow, task.service_account or flow.spec.service_account)
+    except OdfError:
+        return False
+    return rights.allows(principal, Action.VIEW, source)
