@@ -9,10 +9,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from airflow_odf.node.catalog import Catalog
-from airflow_odf.node.resource import ACCOUNT_TYPES, FOLDER, Resource, name_key
+from airflow_odf.node.resource import FOLDER, Resource, name_key
 from airflow_odf.resources.faults import FieldPath, closest
 from airflow_odf.resources.loading import Document, Loaded, Problem
 from airflow_odf.resources.references import ResourceRef
+from airflow_odf.resources.schemas import ACCOUNT_TYPES
 from airflow_odf.resources.tasks import BaseTask, IngestTask
 
 _NEVER = datetime.fromtimestamp(0, UTC)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import TYPE_CHECKING
 
 from airflow_odf.errors import OdfError
 from airflow_odf.node.lint_graph import Graph
 from airflow_odf.node.resource import Resource
-from airflow_odf.resources.annotations import PER_INCREMENT, per_increment
+from airflow_odf.resources.annotations import per_increment
 from airflow_odf.resources.datasets import SetDataSchema, SetVocab
 from airflow_odf.resources.faults import FieldPath, quote, suggest
 from airflow_odf.resources.loading import Problem
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from airflow_odf.datasets.state import Vocabulary
-    from airflow_odf.tasks.sql.engine import Query
 
+_ENGINES = (INCREMENTAL_ENGINE, RECOMPUTE_ENGINE)
 # The planner's complaints that stand whatever columns the tables turn out to have.
 _ABOUT_THE_TEXT = re.compile(r"Expected: |Unterminated|must be a SELECT|which does not exist|double quotes:|replayed")
 
@@ -49,6 +49,7 @@ class _Planner:
         self.problems: list[Problem] = []
         self._graph = graph
         self._schemas: dict[str, pa.Schema] = {}
+        self._retracting: set[str] = set()
 
     def plan_source(self, source: Resource) -> None:
         spec, schema = source.spec, None
@@ -62,8 +63,7 @@ class _Planner:
         # These readers add a geometry column that the schema need not list.
         schema = None if spec.read.kind in ("GeoJson", "NdGeoJson", "EsriShapefile") else schema
         if spec.preprocess is not None:
-            query = self._plan(source, ("spec", "preprocess"), spec.preprocess, {"input": schema})
-            schema = query.schema if query else None
+            schema = self._plan(source, ("spec", "preprocess"), spec.preprocess, {"input": schema})
         if schema is None:
             return
         self._schemas[source.id] = schema
@@ -76,6 +76,8 @@ class _Planner:
     def plan_dataset(self, dataset: Resource) -> None:
         sources = list(self._graph.sources.get(dataset.id, {}).values())
         columns = self._schemas.get(sources[0].id) if len(sources) == 1 and not sources[0].spec.vocab else None
+        if any(source.spec.merge.kind not in ("Append", "Ledger") for source in sources):
+            self._retracting.add(dataset.id)
         if dataset.spec.transform is not None:
             columns = self._plan_transform(dataset)
         if dataset.id in self._graph.consumers and (schema := _table_schema(dataset, columns)) is not None:
@@ -83,25 +85,42 @@ class _Planner:
 
     def _plan_transform(self, dataset: Resource) -> pa.Schema | None:
         event = dataset.spec.transform
-        path = ("spec", "metadata", dataset.spec.metadata.index(event), "transform")
-        inputs = {item.table: self._graph.find(item.ref, dataset) for item in event.inputs}
-        tables = {name: self._schemas.get(found.id) if found else None for name, found in inputs.items()}
-        if not (query := self._plan(dataset, path, event.transform, tables)):
-            return None
-        incremental = event.transform.engine.lower() == INCREMENTAL_ENGINE
-        if incremental and not per_increment(dataset.annotations) and (cause := query.across_rows()):
-            message = (
-                f"the query has {cause}, but `{INCREMENTAL_ENGINE}` sees only the new rows of each run; use "
-                f"`{RECOMPUTE_ENGINE}`, or annotate the dataset with `{PER_INCREMENT}: true` if that is meant"
-            )
-            self.problems.append(self._graph.error(dataset, (*path, "engine"), message))
-        return query.schema
+        path, transform = ("spec", "metadata", dataset.spec.metadata.index(event), "transform"), event.transform
+        found = {item.table: self._graph.find(item.ref, dataset) for item in event.inputs}
+        inputs = {name: input_ for name, input_ in found.items() if input_ and input_.id in self._schemas}
+        if len(inputs) < len(found) or transform.engine.lower() not in _ENGINES:
+            return self._plan(dataset, path, transform, dict.fromkeys(found))
+
+        from airflow_odf.tasks.transform.rules import InputShape, check_transform, recomputes
+
+        def check(retracting: Container[str]) -> pa.Schema:
+            shapes = {
+                name: InputShape(self._schemas[input_.id], _vocabulary(input_), input_.id in retracting)
+                for name, input_ in inputs.items()
+            }
+            meant = per_increment(dataset.annotations)
+            return check_transform(transform, shapes, vocabulary=_vocabulary(dataset), per_increment=meant)
+
+        schema = None
+        try:
+            schema = check(())
+            if recomputes(transform):
+                self._retracting.add(dataset.id)
+            elif any(input_.id in self._retracting for input_ in inputs.values()):
+                check(self._retracting)
+                if not per_increment(dataset.annotations):
+                    self._retracting.add(dataset.id)
+        except OdfError as error:
+            # A query that drops retractions works until the first one arrives.
+            report = self._graph.error if schema is None else self._graph.warning
+            self.problems.append(report(dataset, _query_path(path, transform), str(error)))
+        return schema
 
     def _plan(
         self, resource: Resource, path: FieldPath, transform: SqlTransform, tables: Mapping[str, pa.Schema | None]
-    ) -> Query | None:
-        """None if the query is wrong, or if the columns of a table are not known."""
-        if transform.engine.lower() not in (INCREMENTAL_ENGINE, RECOMPUTE_ENGINE):
+    ) -> pa.Schema | None:
+        """The query's columns; None if it is wrong, or if those of a table are not known."""
+        if transform.engine.lower() not in _ENGINES:
             return None
         import pyarrow as pa
 
@@ -117,10 +136,13 @@ class _Planner:
             )
         except OdfError as error:
             if known or _ABOUT_THE_TEXT.search(str(error)):
-                field = "query" if transform.query else "queries"
-                self.problems.append(self._graph.error(resource, (*path, field), str(error)))
+                self.problems.append(self._graph.error(resource, _query_path(path, transform), str(error)))
             return None
-        return query if known else None
+        return query.schema if known else None
+
+
+def _query_path(path: FieldPath, transform: SqlTransform) -> FieldPath:
+    return *path, "query" if transform.query else "queries"
 
 
 def _table_schema(dataset: Resource, produced: pa.Schema | None) -> pa.Schema | None:

@@ -22,7 +22,7 @@ from airflow_odf.resources.faults import (
     suggest,
 )
 
-_MAX_UNKNOWN_FIELDS = 10
+MAX_UNKNOWN_FIELDS = 10
 
 
 class Model(BaseModel):
@@ -104,7 +104,7 @@ def _respell(model: type[Model], data: dict[Any, Any]) -> dict[Any, Any]:
     if model.model_config.get("extra") == "forbid" and (unknown := [k for k in data if k not in layout.spellings]):
         known = sorted(layout.wire_names)
         raise InvalidManifest(
-            *(Fault((str(key),), f"unknown field; {suggest(key, known)}") for key in unknown[:_MAX_UNKNOWN_FIELDS])
+            *(Fault((str(key),), f"unknown field; {suggest(key, known)}") for key in unknown[:MAX_UNKNOWN_FIELDS])
         )
     respelled = {}
     for key, value in data.items():

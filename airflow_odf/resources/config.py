@@ -55,6 +55,15 @@ class SecretSetSpec(Model):
 
     secrets: dict[Text, Secret]
 
+    @classmethod
+    def expand(cls, data: Any) -> Any:
+        secrets = data.get("secrets") if isinstance(data, dict) else None
+        # In `{token: ab,cd}`, the end of the secret reads as a key without a value, so that key is not named.
+        for number, secret in enumerate(secrets.values() if isinstance(secrets, dict) else (), 1):
+            if secret is None:
+                raise invalid(f"entry {number} has no value; {_SECRET_FORMS}", "secrets")
+        return data
+
 
 def _unwrap(variable: Any) -> Any:
     value = variable["value"] if isinstance(variable, dict) and variable.keys() == {"value"} else variable

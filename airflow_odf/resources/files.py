@@ -57,8 +57,14 @@ def find_files(paths: Iterable[Path]) -> Iterator[Found]:
 def _children(folder: Path) -> list[Path]:
     with os.scandir(folder) as entries:
         visible = [entry for entry in entries if not entry.name.startswith(_IGNORED_PREFIXES)]
-    wanted = [(e.is_symlink(), e.name) for e in visible if e.name.lower().endswith(SUFFIXES) or e.is_dir()]
-    return [folder / name for _, name in sorted(wanted)]
+    return [folder / name for _, name in sorted((e.is_symlink(), e.name) for e in visible if _is_wanted(e))]
+
+
+def _is_wanted(entry: os.DirEntry[str]) -> bool:
+    if entry.name.lower().endswith(SUFFIXES) or entry.is_dir():
+        return True
+    # A broken link to a folder must be reported, or its manifests would seem to have been removed.
+    return entry.is_symlink() and "." not in entry.name and not Path(entry.path).exists()
 
 
 def may_be_manifest(path: Path) -> bool:

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from airflow_odf.resources.annotations import ANNOTATIONS
+from airflow_odf.resources.annotations import ANNOTATIONS, Annotation
 from airflow_odf.resources.auth import Subject
 from airflow_odf.resources.labels import AUTH_ATTRIBUTES, DATASET_KINDS
 from airflow_odf.resources.manifest import SPEC_TYPES, Headers
@@ -17,6 +17,12 @@ from airflow_odf.resources.references import ResourceRef
 from airflow_odf.resources.schemas import RESOURCE_TYPES, schema_url, short_name
 from airflow_odf.resources.selectors import ResourceSelector
 from airflow_odf.resources.sources import BaseRead
+
+
+def _values_of(annotation: Annotation) -> JsonSchemaValue:
+    if annotation.is_share:
+        return {"type": ["number", "string"], "minimum": 0, "maximum": 1}
+    return {"enum": [*annotation.choices] if annotation.choices else [True, False, "true", "false"]}
 
 
 class _InputForms(GenerateJsonSchema):
@@ -55,7 +61,7 @@ class _InputForms(GenerateJsonSchema):
             properties["annotations"]["properties"] = {
                 key: {"description": known.description, "type": ["number", "string"], "minimum": 0, "maximum": 1}
                 if known.is_share
-                else {"description": known.description, "enum": list(known.choices) or [True, False, "true", "false"]}
+                else {"description": known.description, **_values_of(known)}
                 for key, known in ANNOTATIONS.items()
             }
         elif issubclass(model, BaseRead):

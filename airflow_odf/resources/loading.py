@@ -138,7 +138,7 @@ def _read_text(text: str, path: Path) -> Iterator[RawDocument | Problem]:
         documents = [as_json]
     for parsed in documents:
         if parsed.error:
-            yield Problem(path, parsed.error.line, str(parsed.error), identity=_identity(parsed.data))
+            yield Problem(path, parsed.error.line, f"{parsed.error}{parsed.hint}", identity=_identity(parsed.data))
         elif isinstance(parsed.data, list) and all(isinstance(item, dict) for item in parsed.data):
             yield from (RawDocument(path, parsed, (index,)) for index in range(len(parsed.data)))
         else:
@@ -155,7 +155,7 @@ def _validate(items: Iterable[RawDocument | Problem], default_account: str) -> L
             loaded.documents.append(Document(Manifest.parse(item.data), item.path, item.line, item))
         except InvalidManifest as error:
             faults = islice(error.faults, _MAX_PROBLEMS_PER_DOCUMENT)
-            loaded.problems += [item.problem(fault.message, fault.path) for fault in faults]
+            loaded.problems += [item.problem(fault.message + item.parsed.hint, fault.path) for fault in faults]
     _drop_duplicates(loaded, default_account)
     return loaded
 

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, ValidationE
 
 from airflow_odf.resources import auth
 from airflow_odf.resources.annotations import ANNOTATIONS, check_annotations
-from airflow_odf.resources.base import Model, choose
+from airflow_odf.resources.base import MAX_UNKNOWN_FIELDS, Model, choose
 from airflow_odf.resources.config import SecretSetSpec, VariableSetSpec
 from airflow_odf.resources.datasets import DatasetSpec, ProjectionSpec
 from airflow_odf.resources.faults import Fault, FieldPath, InvalidManifest, describe, faults_of, invalid, suggest
@@ -107,7 +107,8 @@ class Manifest:
         """Read the input or canonical form. Raises ``InvalidManifest`` with every fault that it finds."""
         type_name = manifest_type(data)
         _check_storable(data, ())
-        faults = [Fault((str(key),), _unknown_top_field(key)) for key in data if key not in _ENVELOPE][:10]
+        unknown = [key for key in data if key not in _ENVELOPE][:MAX_UNKNOWN_FIELDS]
+        faults = [Fault((str(key),), _unknown_top_field(key)) for key in unknown]
         # A bare `spec:` stands for an empty one.
         spec = {} if data.get("spec") is None else data["spec"]
         if short_name(data["$schema"]) == "Account":

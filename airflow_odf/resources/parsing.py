@@ -19,7 +19,7 @@ from airflow_odf.resources.faults import FieldPath, quote
 from airflow_odf.resources.manifest import MAX_DEPTH
 
 # Per file. What an alias repeats is counted each time.
-MAX_VALUES = 500_000
+MAX_VALUES = 250_000
 _CHARACTERS_PER_VALUE = 32
 _VALUES_PER_DOCUMENT = 25
 
@@ -38,6 +38,9 @@ _TEXT_KEYS = {"variables", "secrets", "secret", "password", "nullValue", "comman
 _OPEN_MAPS = {"labels", "annotations", "events", "extra", "tasks"}
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _TAGS = {f"{_STANDARD_TAG}{name}" for name in ("str", "int", "float", "bool", "null", "map", "seq")} | {None, "!"}
+_FENCE = "remove the ``` lines, which belong to Markdown"
+# Pasted from a web page, these look like indentation but would become part of a key.
+_FALSE_SPACE = re.compile(r"^[ -]*+(?:[\w$]++:)?[\xa0\u2000-\u200b\u202f\u3000]", re.MULTILINE)
 _TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep; flatten it"
 _QUOTE_IT = "put a value that starts with `%`, `@`, `*`, `!`, `` ` `` or `{{`, or that contains `: `, in quotes"
 
@@ -68,6 +71,14 @@ class Parsed:
         while path and path not in self._lines:
             path = path[:-1]
         return self._lines.get(path, self.start_line)
+
+    @cached_property
+    def hint(self) -> str:
+        """A cause of errors that cannot be seen in an editor, to add to their messages."""
+        if not (found := _FALSE_SPACE.search(self.text)):
+            return ""
+        line = self.first_line + self.text.count("\n", 0, found.start())
+        return f" (line {line} has the special space U+{ord(found[0][-1]):04X}; retype it as a plain one)"
 
     @cached_property
     def _lines(self) -> dict[FieldPath, int]:
@@ -108,11 +119,22 @@ def parse_json(text: str) -> Parsed:
         parsed.data = json.loads(text, object_pairs_hook=mapping, parse_float=_resolve, parse_int=_resolve)
     except json.JSONDecodeError as error:
         _Builder(parsed, _Budget(), None).run()
-        parsed.error = ParseError(error.lineno, f"invalid JSON at column {error.colno}: {error.msg}")
+        parsed.error = ParseError(error.lineno, f"invalid JSON at column {error.colno}: {_explain_json(error)}")
     except (ValueError, RecursionError):
         _Builder(parsed, _Budget(), None).run()
         parsed.error = parsed.error or ParseError(1, "invalid JSON: it repeats a key, or is too large or too deep")
     return parsed
+
+
+def _explain_json(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if after.startswith("```"):
+        return _FENCE
+    if after.startswith(("//", "/*", "#")):
+        return "JSON has no comments; remove this one, or write YAML"
+    if before.endswith(",") and after.startswith(("}", "]")):
+        return "remove the comma before this bracket"
+    return error.msg if after else "the text ends too early; is the file complete?"
 
 
 def _resolve(text: str) -> Any:
@@ -203,9 +225,12 @@ class _Builder:
     def _scalar(event: Any, path: FieldPath) -> Any:
         if event.style or event.tag in ("!", f"{_STANDARD_TAG}str"):
             return event.value
-        if event.value and not _TEXT_KEYS.isdisjoint(path) and _OPEN_MAPS.isdisjoint(path):
-            return event.value
-        return _resolve(event.value)
+        value = _resolve(event.value)
+        if not event.value or _TEXT_KEYS.isdisjoint(path) or not _OPEN_MAPS.isdisjoint(path):
+            return value
+        # `password: null` means that there is none, and must not become a password.
+        may_be_absent = path[-1] != "nullValue" and path[-2:-1] not in (("variables",), ("command",), ("args",))
+        return None if value is None and may_be_absent else event.value
 
     def _fill_list(self, items: list[Any], path: FieldPath) -> None:
         while not isinstance(event := self._next(), yaml.SequenceEndEvent):
@@ -242,7 +267,10 @@ class _Builder:
         if "nesting depth" in problem:
             return ParseError(self._parsed.first_line + found, _TOO_DEEP)
         rows = self._parsed.text.split("\n")
-        if re.match(r" *\t", rows[min(found, len(rows) - 1)]):
+        row = rows[min(found, len(rows) - 1)]
+        if row.startswith("```"):
+            advice = _FENCE
+        elif re.match(r" *\t", row):
             advice = "indent with spaces, not tabs"
         elif "escape" in problem or "hexdecimal" in problem:
             advice = "put text that has backslashes in single quotes"

@@ -130,7 +130,7 @@ def _modern_input(item: Any) -> Any:
 
 
 def _live_sources(events: list[Any]) -> dict[str, Json]:
-    sources = {}
+    sources: dict[str, Json] = {}
     for event in events:
         if (kind := _kind(event)) in _SOURCE_EVENTS:
             name = _POLLED if "polling" in kind else str(event.get("sourceName") or "default")

@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import subprocess
 import sys
 
@@ -83,6 +84,14 @@ def test_the_starter_is_valid_and_needs_no_airflow(odf, tmp_path):
     schema = json.loads(odf("schema")[1])
     assert json.loads((tmp_path / "odf/.odf-schema.json").read_text()) == schema
     assert [jsonschema.Draft7Validator(schema).is_valid(item.data) for item in read_paths(["odf"])] == [True] * 5
+
+
+def test_the_steps_that_init_suggests_work(odf, tmp_path):
+    steps = [shlex.split(line)[1:] for line in odf("init")[2].splitlines() if line.startswith("  odf ")]
+    env = {**os.environ, "AIRFLOW_HOME": str(tmp_path / "home")}
+    code = "import json, sys; from airflow_odf.cli.main import main; sys.exit(any(map(main, json.loads(sys.argv[1]))))"
+    out = subprocess.check_output([sys.executable, "-c", code, json.dumps(steps)], env=env, text=True)
+    assert [line.split()[-1] for line in out.splitlines()[-4:]] == ["total", "64.00", "79.60", "66.00"]
 
 
 def test_init_overwrites_nothing(odf, tmp_path):

@@ -58,6 +58,11 @@ def call(payload):
             [root_of(), source_of(read=TYPED), flow_of(INGEST), derivative_of("d", f"{ALL} WHERE b", "orders")],
             "named b",
         ),
+        ([ORDERS, derivative_of("d", "SELECT price FROM orders", "orders")], "must return the column 'event_time'"),
+        (
+            [ORDERS, source_of(merge={"kind": "Snapshot", "primaryKey": ["price"]}), flow_of(INGEST), CHEAP],
+            "warning: spec.metadata[0].transform.query: The input 'orders' has retractions",
+        ),
         ([source_of(read=TYPED, merge={"kind": "Ledger", "primaryKey": ["Price"]})], "did you mean `price`?"),
         ([source_of(read={"kind": "Csv", "schema": ["a NUMBR"]})], "error: spec.read.schema"),
     ],

@@ -1,5 +1,6 @@
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -7,10 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_odf.node.lint import lint
+from airflow_odf.resources.faults import InvalidManifest
 from airflow_odf.resources.files import MAX_FILE_SIZE
 from airflow_odf.resources.loading import load_paths, load_text
 from airflow_odf.resources.manifest import Manifest, schema_url
 from airflow_odf.resources.parsing import parse_yaml
+from airflow_odf.resources.snapshots import convert
 from airflow_odf.resources.writing import to_yaml
 from tests.support import ROOT
 from tests.support.authoring import flow_of, root_of, text_of, wire
@@ -64,6 +67,8 @@ def test_a_broken_document_hides_no_other_and_keeps_its_identity():
         (manifest("User", "  email: true"), 5, "spec.email: expected text, found a boolean"),
         (manifest("User", "  email: !!python/name:os.name"), 5, "tags are not supported"),
         (manifest("User", "  email: \x07"), 5, "U+0007"),
+        (manifest("User", "\xa0\xa0email: a"), 5, "line 5 has the special space U+00A0"),
+        ("```yaml\n" + manifest("User", ""), 1, "Markdown"),
         ("a: &a [*a]", 1, "no earlier anchor"),
         ("[" * 100_000, 1, "levels deep"),
         ("a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(30)), 7, "aliases expanded"),
@@ -85,6 +90,8 @@ def test_json_problems_have_lines():
     assert '"emial"' in text.splitlines()[problem.line - 1]
     assert [p.line for p in load_text('{"a": 1,\n"a": 2}', "f.json").problems] == [2]
     assert [p.line for p in load_text('{"a": 1,\n\n"b" 2}', "f.json").problems] == [3]
+    for broken, cause in {'{"a": 1,}': "comma", "// a\n{}": "comment", '{"a":': "ends too early"}.items():
+        assert cause in load_text(broken, "f.json").problems[0].message
 
 
 def test_scalars_keep_their_spelling():
@@ -97,6 +104,11 @@ def test_scalars_keep_their_spelling():
     assert parsed.data == [5432 if value == "5432" else value for value in values]
     (source,) = load_text(manifest("Source", "  read: {kind: Csv, header: yes, nullValue: NULL}"), "f").documents
     assert (source.manifest.spec.read.header, source.manifest.spec.read.null_value) == (True, "NULL")
+
+
+def test_a_null_password_is_no_password():
+    (document,) = load_text(manifest("User", "  password: null"), "f").documents
+    assert document.manifest.spec.password is None
 
 
 def test_anchors_and_merge_keys_work():
@@ -121,6 +133,11 @@ def test_a_secret_is_in_no_message_and_no_repr(type_name, spec, form):
     loaded = load_text(manifest(type_name, spec % (form % SECRET)), "f")
     assert loaded.documents or loaded.problems
     assert SECRET not in repr(loaded)
+
+
+def test_the_end_of_a_secret_that_reads_as_a_key_is_not_echoed():
+    (problem,) = load_text(manifest("SecretSet", f"  secrets: {{key: ab,{SECRET}}}"), "f").problems
+    assert problem.message.startswith("spec.secrets: entry 2 has no value")
 
 
 def test_a_secret_pasted_for_a_reference_is_not_echoed():
@@ -156,6 +173,7 @@ def test_what_cannot_be_read_is_a_problem(tmp_path, monkeypatch):
     (tmp_path / "gone.yaml").symlink_to("nowhere")
     (tmp_path / "latin.yaml").write_bytes(b"a: 1\nb: caf\xe9")
     (tmp_path / "locked").mkdir()
+    (tmp_path / "team").symlink_to("unmounted")
     os.mkfifo(tmp_path / "pipe.yaml")
     scandir = os.scandir
 
@@ -168,7 +186,7 @@ def test_what_cannot_be_read_is_a_problem(tmp_path, monkeypatch):
         patch.setattr(os, "scandir", refuse)
         problems = load_paths([tmp_path, tmp_path / "missing"]).problems
     lines = {problem.path.name: problem.line for problem in problems}
-    assert lines == {"gone.yaml": 1, "latin.yaml": 2, "locked": 1, "pipe.yaml": 1, "missing": 1}
+    assert lines == {"gone.yaml": 1, "latin.yaml": 2, "locked": 1, "pipe.yaml": 1, "team": 1, "missing": 1}
 
 
 def test_names_clash_across_letter_case_and_the_default_account():
@@ -209,3 +227,18 @@ def test_any_value_in_any_field_is_refused_or_survives_a_round_trip(position, va
     assert len(loaded.documents) >= 4
     assert all(Manifest.parse(d.manifest.to_json()) == d.manifest for d in loaded.documents)
     assert set(lint(loaded)) >= set(loaded.problems)
+
+
+@given(st.integers(0, 10_000), JSON_VALUES)
+def test_a_snapshot_with_any_value_in_any_field_converts_or_is_refused(position, value):
+    fetch = {"kind": "Container", "image": "i", "env": [{"name": "KEY"}]}
+    events = [
+        {"kind": "SetPollingSource", "fetch": fetch, "prepare": [{"kind": "Pipe"}], "read": {"multiLine": True}},
+        {"kind": "SetTransform", "inputs": [{"name": "a"}]},
+    ]
+    snapshot = {"content": {"name": "a", "kind": "Root", "metadata": events}}
+    places = list(slots(snapshot))
+    parent, key = places[position % len(places)]
+    parent[key] = value
+    with suppress(InvalidManifest):
+        assert convert({"kind": "DatasetSnapshot", **snapshot}).manifests[0]["$schema"] == schema_url("Dataset")
