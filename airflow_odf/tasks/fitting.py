@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from airflow_odf.datasets.errors import IncompatibleSchema
 from airflow_odf.datasets.evolution import describe, explicit, schema_of, unwrap
 from airflow_odf.datasets.schemas import TIMESTAMP, arrow_schema, canonical, from_arrow, stored_schema, system_fields
-from airflow_odf.datasets.state import ChainState
+from airflow_odf.datasets.state import ChainState, Vocabulary
 from airflow_odf.tasks.batches import plain_type
 from airflow_odf.tasks.merge.rows import offsets_from
 
@@ -32,29 +32,15 @@ class Fit:
         names = state.vocabulary
         self._dataset, self._declared = dataset, declared
         existing = {field.name: field.type for field in arrow_schema(state) or () if field.name not in names[:3]}
-        types = dict(existing) or {names.event_time: TIMESTAMP}
-        for field in incoming:
-            if field.name in existing:
-                types[field.name] = _widened(existing[field.name], field.type)
-            # A column without a single value has no type yet. It is added when one arrives.
-            elif not pa.types.is_null(field.type):
-                types[field.name] = _new_type(field)
-        if not _is_time(types[names.event_time]):
-            raise IncompatibleSchema(
-                f"The event time column '{names.event_time}' is {type_name(types[names.event_time])}, but it must be a "
-                "date or a timestamp. Convert it, for example with to_timestamp(), or give it another name."
-            )
-        self.schema = stored_schema(pa.schema(types))
-
         self.data_schema: Json | None = None
         if not existing:
-            system = system_fields(names, types.pop(names.event_time))
-            # A query may well have no event time for a row, while an ingest always has one to fall back on.
-            system[-1] = system[-1].with_nullable(state.kind == "Derivative")
-            self.data_schema = from_arrow([*system, *pa.schema(types)])
-        elif types != existing:
+            first = dataset_schema(incoming, names, state.kind)
+            types = {field.name: field.type for field in first if field.name not in names[:3]}
+            self.data_schema = from_arrow(first)
+        elif (types := _with_additions(existing, incoming)) != existing:
             current = explicit(schema_of(state.events["SetDataSchema"]))
             self.data_schema = {**current, "fields": _extended(current["fields"], from_arrow(pa.schema(types)))}
+        self.schema = stored_schema(pa.schema(types))
 
     def apply(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """A column that the rows lack is null."""
@@ -91,6 +77,20 @@ class Fit:
                 "over with a Reset task."
             )
         return converted
+
+
+def dataset_schema(incoming: pa.Schema, names: Vocabulary, kind: str) -> pa.Schema:
+    """The schema that its first rows give a ``Root`` or ``Derivative`` dataset. Every data column is optional."""
+    types = _with_additions({}, incoming)
+    event_time = types.pop(names.event_time, TIMESTAMP)
+    if not _is_time(event_time):
+        raise IncompatibleSchema(
+            f"The event time column '{names.event_time}' is {type_name(event_time)}, but it must be a date or a "
+            "timestamp. Convert it, for example with to_timestamp(), or give it another name."
+        )
+    *system, time = system_fields(names, event_time)
+    # A query may well have no event time for a row, while an ingest always has one to fall back on.
+    return stored_schema(pa.schema([*system, time.with_nullable(kind == "Derivative"), *pa.schema(types)]))
 
 
 def match_names(given: Sequence[str], known: Collection[str]) -> list[str]:
@@ -148,6 +148,17 @@ def _lossless(array: pa.Array, target: pa.DataType, declared: bool) -> pa.Array 
     if (row := pc.index(changed, True).as_py()) >= 0:
         raise pa.ArrowInvalid(f"{array[row]} would become {converted[row]}")
     return converted
+
+
+def _with_additions(existing: dict[str, pa.DataType], incoming: pa.Schema) -> dict[str, pa.DataType]:
+    types = dict(existing)
+    for field in incoming:
+        if field.name in existing:
+            types[field.name] = _widened(existing[field.name], field.type)
+        # A column without a single value has no type yet. It is added when one arrives.
+        elif not pa.types.is_null(field.type):
+            types[field.name] = _new_type(field)
+    return types
 
 
 def _new_type(field: pa.Field) -> pa.DataType:

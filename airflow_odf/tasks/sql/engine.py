@@ -119,6 +119,12 @@ class Query:
             narrowed = self._frame.select(_quoted(column)).optimized_logical_plan()
         return all(source in columns for name, columns in plans.scans(narrowed) if name == table)
 
+    def fingerprint(self, *, without: str) -> str:
+        """The same for queries that differ only in layout, in comments, or in returning the column ``without``."""
+        with planning():
+            kept = (_quoted(name) for name in self.schema.names if name != without)
+            return self._frame.select(*kept).optimized_logical_plan().display_indent()
+
     def columns_read(self) -> dict[str, list[str]]:
         """The columns that a run would read, for each table that the query names."""
         if plans.has_subquery(self._optimised) or plans.operator(self._optimised) in ("Explain", "Analyze"):
