@@ -8,16 +8,22 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from airflow_odf.errors import OdfError
+    from airflow_odf.provider.assets import dataset_asset
+    from airflow_odf.provider.hook import OdfHook
+    from airflow_odf.provider.trigger_flow import OdfTriggerFlowOperator
     from airflow_odf.tasks.custom import TaskCall
 
 __version__ = "0.1.0"
 
-__all__ = ["OdfError", "TaskCall"]
+__all__ = ["OdfError", "OdfHook", "OdfTriggerFlowOperator", "TaskCall", "dataset_asset"]
 
 # Loaded on first use, because every Airflow process imports this package while it discovers providers.
 _MODULES = {
     "OdfError": "airflow_odf.errors",
+    "OdfHook": "airflow_odf.provider.hook",
+    "OdfTriggerFlowOperator": "airflow_odf.provider.trigger_flow",
     "TaskCall": "airflow_odf.tasks.custom",
+    "dataset_asset": "airflow_odf.provider.assets",
 }
 
 

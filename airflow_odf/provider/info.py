@@ -84,5 +84,17 @@ def get_provider_info() -> dict[str, Any]:
         "description": "Open Data Fabric tasks and flows: verifiable, incremental pipelines from YAML.",
         "versions": [__version__],
         "config": {"odf": {"description": "Settings of the Open Data Fabric provider.", "options": options}},
+        "connection-types": [
+            {
+                "connection-type": "odf",
+                "hook-class-name": "airflow_odf.provider.hook.OdfHook",
+                "hook-name": "Open Data Fabric",
+                "ui-field-behaviour": {
+                    "hidden-fields": ["schema", "port", "extra"],
+                    "relabeling": {"host": "Airflow URL", "password": "Password, or a token if there is no login"},
+                    "placeholders": {"host": "https://airflow.example.com"},
+                },
+            }
+        ],
         "cli": ["airflow_odf.provider.command.get_cli_commands"],
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from functools import cached_property
 from pkgutil import resolve_name
 from typing import Any
@@ -17,6 +18,11 @@ class OdfPlugin(AirflowPlugin):
 
     @cached_property
     def fastapi_apps(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        # Named by string because `web` is a layer above this one.
-        app = resolve_name("airflow_odf.web.app:create_app")()
+        try:
+            # Named by string because `web` is a layer above this one.
+            app = resolve_name("airflow_odf.web.app:create_app")()
+        except Exception:
+            # Airflow survives a plugin that fails to import, but not one that fails here.
+            logging.getLogger(__name__).exception("The ODF controller, API and pages are not running")
+            return []
         return [{"name": "Open Data Fabric", "app": app, "url_prefix": "/odf"}]
