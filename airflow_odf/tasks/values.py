@@ -180,7 +180,12 @@ def open_storage(
     settings = settings or Settings(folder=Path(), store_url="", storage_url="")
     if not location.url.lower().startswith("s3://"):
         return storage_at(location.url)
-    storage = storage_at(location.url, resolver.s3_access(location, timeout or settings.network_timeout))
+    return open_bucket(location, resolver.s3_access(location, timeout or settings.network_timeout), settings)
+
+
+def open_bucket(location: StorageLocation, access: S3Access, settings: Settings) -> Storage:
+    """``open_storage`` for a caller that has resolved the access already."""
+    storage = storage_at(location.url, access)
     if location.endpoint and isinstance(storage, S3Storage):
         # This endpoint comes from a manifest, unlike a connection's. The guard's HTTP client is slow to import.
         from airflow_odf.tasks.buckets import GuardedBucket

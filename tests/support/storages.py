@@ -1,5 +1,6 @@
 """Watching, interrupting and racing the requests that code under test makes to real storage."""
 
+import itertools
 import threading
 from collections import Counter
 from contextlib import contextmanager
@@ -60,20 +61,14 @@ def counting(methods=READS):
 
 
 @contextmanager
-def crashing(at):
-    """Crash just before (even `at`) or just after (odd) write number `at // 2`. Nothing is written after that."""
-    lock, seen = threading.Lock(), []
+def crashing(after):
+    """Let this many writes through, and crash on every later one."""
+    writes = itertools.count()
 
     def crash(method, storage, key, call):
-        with lock:
-            seen.append(key)
-            number = len(seen) - 1
-        if 2 * number >= at:
+        if next(writes) >= after:
             raise Crash
-        result = call()
-        if 2 * number + 1 == at:
-            raise Crash
-        return result
+        return call()
 
     with intercept(WRITES, crash):
         yield
