@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,28 +29,20 @@ Spec = TypeVar("Spec", bound=Model)
 _PROGRESS_INTERVAL = 5
 
 
+@dataclass(eq=False, repr=False)
 class TaskContext:
     """One execution of one task. ``earlier`` has the outcomes of the run's previous tasks, by name."""
 
-    def __init__(
-        self,
-        order: WorkOrder,
-        task: TaskOrder,
-        *,
-        settings: Settings,
-        resolver: Resolver,
-        earlier: Mapping[str, TaskOutcome],
-        on_report: Callable[[TaskReport], None],
-        on_progress: Callable[[str], None] | None = None,
-    ) -> None:
-        self.order = order
-        self.task = task
-        self.settings = settings
-        self.resolver = resolver
-        self.earlier = earlier
+    order: WorkOrder
+    task: TaskOrder
+    settings: Settings
+    resolver: Resolver
+    earlier: Mapping[str, TaskOutcome]
+    on_report: Callable[[TaskReport], None]
+    on_progress: Callable[[str], None] | None = None
+
+    def __post_init__(self) -> None:
         self.report = TaskReport()
-        self._on_report = on_report
-        self._on_progress = on_progress
         self._last_progress = time.monotonic()
         self._scratch: Path | None = None
 
@@ -105,8 +98,8 @@ class TaskContext:
         if now - self._last_progress >= _PROGRESS_INTERVAL:
             self._last_progress = now
             self.log(message)
-            if self._on_progress:
-                self._on_progress(self.redact(message))
+            if self.on_progress:
+                self.on_progress(self.redact(message))
 
     def plan(self, plan: dict[str, Any]) -> None:
         """Report the TaskPlan, in wire form."""
@@ -168,7 +161,7 @@ class TaskContext:
 
     def _send(self, **fields: Any) -> None:
         self.report = self.report.model_copy(update=fields)
-        self._on_report(self.report)
+        self.on_report(self.report)
 
 
 def count(number: int, noun: str) -> str:

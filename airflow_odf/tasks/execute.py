@@ -44,15 +44,7 @@ def execute(
     :param on_report: is given the report each time it grows, last of all with the outcome. If it raises when given
         an intent, the head stays where it is.
     """
-    context = TaskContext(
-        order,
-        task,
-        settings=settings,
-        resolver=resolver,
-        earlier=earlier,
-        on_report=on_report,
-        on_progress=on_progress,
-    )
+    context = TaskContext(order, task, settings, resolver, earlier, on_report, on_progress)
     with closing(context):
         report = context.finish(task.earlier_outcome or task.rejection or _attempt(context))
     _log_outcome(context)
