@@ -6,7 +6,6 @@ import argparse
 
 from airflow_odf.cli.backend import add_backend_options, connect
 from airflow_odf.cli.output import Subparsers, add_output_option, note, positive
-from airflow_odf.errors import OdfError
 
 
 def register(subparsers: Subparsers) -> None:
@@ -16,6 +15,9 @@ def register(subparsers: Subparsers) -> None:
         description='Run a SELECT on DataFusion. Each dataset is a table of all its records: FROM "my.dataset".',
     )
     sql.add_argument("query", metavar="QUERY", help="names with dots, hyphens or an account go in double quotes")
+    sql.add_argument(
+        "--state", action="store_true", help="query current rows, with retractions and corrections applied"
+    )
     add_output_option(sql, "csv")
     sql.set_defaults(run=_sql)
 
@@ -31,19 +33,9 @@ def register(subparsers: Subparsers) -> None:
 
 def _sql(args: argparse.Namespace) -> None:
     from airflow_odf.cli.rows import print_rows
-    from airflow_odf.datasets.reader import read_records
-    from airflow_odf.tasks.sql.engine import Query, Table
+    from airflow_odf.tasks.sql.tables import query_datasets
 
-    backend = connect(args)
-
-    def find(name: str) -> Table:
-        dataset = backend.dataset(name)
-        state = dataset.state()
-        if not state.has_schema:
-            raise OdfError(f"{dataset.name} has no records or columns yet. Run the flow that writes it.")
-        return Table(read_records(dataset, state).schema, lambda columns: read_records(dataset, state, columns=columns))
-
-    query = Query(args.query, find)
+    query = query_datasets(args.query, connect(args).dataset, current=args.state)
     print_rows(args.output, query.schema, query.run())
 
 

@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,14 +37,17 @@ def register(subparsers: Subparsers) -> None:
 
 def _run(args: argparse.Namespace) -> int:
     from airflow_odf.cli.listing import label, task_summary
-    from airflow_odf.node import local, why
+    from airflow_odf.node import local, local_key, why
     from airflow_odf.node.access import Access
+    from airflow_odf.node.node import Node
     from airflow_odf.node.principal import NODE
 
     folder = args.folder.resolve()
     if not folder.is_dir():
         raise OdfError(f"{args.folder} is not a folder. Give the folder that holds the manifests.")
     node = open_node()
+    if not node.settings.fernet_keys:
+        node = Node(replace(node.settings, fernet_keys=local_key.create(node.settings.store_url)))
     for problem in node.apply_folder(folder, prune=False):
         note(str(problem))
     with node.store.read() as tx:

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from airflow.configuration import conf
 
 from airflow_odf.errors import OdfError
+from airflow_odf.node import local_key
 from airflow_odf.provider.info import DEFAULTS
 from airflow_odf.settings import Settings
 
@@ -46,11 +47,12 @@ def load_settings(*, locate_bundle: bool = True) -> Settings:
     folder = _option("folder", lambda text: _folder(text, bundle))
     if bundle and locate_bundle:
         folder = _option("folder_bundle", _bundle_path) / folder
-    fernet_keys = _items(conf.get("core", "fernet_key", fallback=""))
+    store_url = _option("store_url", lambda text: _store_url(text, home), secret=True)
+    fernet_keys = (*_items(conf.get("core", "fernet_key", fallback="")), *local_key.read(store_url))
     return Settings(
         folder=folder,
         folder_bundle=bundle,
-        store_url=_option("store_url", lambda text: _store_url(text, home), secret=True),
+        store_url=store_url,
         storage_url=_option("storage_url", lambda text: _storage_url(text, home), secret=True),
         storage_conn_id=_option("storage_conn_id", str) or None,
         default_account=_option("default_account", _account),

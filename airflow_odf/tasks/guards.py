@@ -14,7 +14,7 @@ from urllib.parse import unquote
 from airflow_odf.errors import OdfError
 from airflow_odf.settings import Settings
 
-_SQLITE_SIDE_FILES = ("-wal", "-shm", "-journal")
+_SQLITE_SIDE_FILES = ("-wal", "-shm", "-journal", "-key")
 
 
 class AccessRefused(OdfError):
