@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
@@ -12,7 +12,7 @@ from airflow_odf.node import feeds, runs, scheduling
 from airflow_odf.node.authorization import authorizer
 from airflow_odf.node.linking import RECONCILIATION_ERROR
 from airflow_odf.node.resource import Resource
-from airflow_odf.node.state import Binding, Run
+from airflow_odf.node.state import Binding, Head, Run
 from airflow_odf.node.store.transaction import Transaction
 from airflow_odf.node.triggers import MANUAL, DataTrigger, clock_time
 
@@ -62,7 +62,7 @@ def explain(tx: Transaction, binding: Binding) -> Explanation:
     faults = (
         [f"its triggers cannot be evaluated: {binding.error}"]
         if binding.error
-        else list(_blind_spots(tx, flow, target))
+        else list(_blind_spots(tx, binding, tx.heads.many))
     )
     if not binding.error:
         verdicts = scheduling.evaluate(tx, binding.model_copy(deep=True))
@@ -71,15 +71,30 @@ def explain(tx: Transaction, binding: Binding) -> Explanation:
     if not reasons and not faults:
         reasons.append("no automatic trigger is enabled, so it runs only when triggered by hand")
 
-    state: State = "Idle"
-    if run and run.dispatched:
-        state = "Running"
-    elif binding.stop or faults or binding.paused:
-        state = "Stopped" if binding.stop else "Broken" if faults else "Paused"
-    elif run:
-        state = "Waiting"
+    state = _state(binding, run.dispatched if run else None, bool(faults))
     next_run_at = run.not_before if run and not run.dispatched else binding.next_run_at
     return Explanation(catalog.label(target), binding.dag_id, state, [*faults, *dict.fromkeys(reasons)], next_run_at)
+
+
+def states(tx: Transaction, bindings: Iterable[Binding]) -> dict[str, State]:
+    """The state that ``explain`` would give each, by DAG id, in two queries however many there are."""
+    dispatched = tx.runs.dispatched_flags()
+    unreadable = {head.resource_id: head for head in tx.heads.all() if head.error}
+
+    def state(binding: Binding) -> State:
+        spots = _blind_spots(tx, binding, lambda ids: [unreadable[id_] for id_ in ids if id_ in unreadable])
+        return _state(binding, dispatched.get(binding.dag_id), bool(binding.error) or any(spots))
+
+    return {binding.dag_id: state(binding) for binding in bindings}
+
+
+def _state(binding: Binding, dispatched: bool | None, broken: bool) -> State:
+    """``dispatched`` is None without an unfinished run."""
+    if dispatched:
+        return "Running"
+    if binding.stop or broken or binding.paused:
+        return "Stopped" if binding.stop else "Broken" if broken else "Paused"
+    return "Idle" if dispatched is None else "Waiting"
 
 
 def _about_run(tx: Transaction, run: Run) -> Iterator[str]:
@@ -98,8 +113,9 @@ def _about_run(tx: Transaction, run: Run) -> Iterator[str]:
         yield f"{run.name} waits because {run.waiting_for}" if run.waiting_for else f"{run.name} is about to start"
 
 
-def _blind_spots(tx: Transaction, flow: Resource, target: Resource) -> Iterator[str]:
+def _blind_spots(tx: Transaction, binding: Binding, heads: Callable[[Iterable[str]], list[Head]]) -> Iterator[str]:
     """Why a data trigger cannot notice new data."""
+    flow, target = tx.catalog.by_id[binding.flow_id], tx.catalog.by_id[binding.target_id]
     for trigger in flow.spec.triggers:
         if isinstance(trigger, DataTrigger) and trigger.enabled:
             links = list(feeds.links(tx.catalog, flow, target, trigger))
@@ -107,7 +123,7 @@ def _blind_spots(tx: Transaction, flow: Resource, target: Resource) -> Iterator[
                 needs = "a push Source" if trigger.kind == "Source" else "a derivative dataset with an input"
                 yield f"its {trigger.kind} trigger has nothing to watch: it needs {needs} that it may view"
             ends = {end.id: end for link in links for end in (link.producer, link.consumer) if end}
-            for head in tx.heads.many(ends):
+            for head in heads(ends):
                 if head.error:
                     yield f"the storage of {tx.catalog.describe(ends[head.resource_id])} cannot be read: {head.error}"
 

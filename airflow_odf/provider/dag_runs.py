@@ -136,13 +136,18 @@ def read_requests(session: Session) -> list[RunRequest]:
     return requests
 
 
+def answers(session: Session, dag_id: str, run_id: str) -> list[dict[str, Any]]:
+    """What ``mark_answered`` recorded of a run, oldest first. A run is a request again each time that it is cleared."""
+    extras = select(Log.extra).filter_by(event=_ANSWERED, dag_id=dag_id, task_id=None, run_id=run_id)
+    return [json.loads(extra or "{}") for extra in session.scalars(extras.order_by(Log.id))]
+
+
 def is_answered(session: Session, dag_id: str, run_id: str, request_key: str) -> bool:
-    answers = select(Log.extra).filter_by(event=_ANSWERED, dag_id=dag_id, task_id=None, run_id=run_id)
-    return any(json.loads(extra or "{}").get("request") == request_key for extra in session.scalars(answers))
+    return any(answer.get("request") == request_key for answer in answers(session, dag_id, run_id))
 
 
-def mark_answered(session: Session, request: RunRequest, message: str) -> None:
-    extra = json.dumps({"request": request.key, "answer": message})
+def mark_answered(session: Session, request: RunRequest, message: str, served_by: str | None) -> None:
+    extra = json.dumps({"request": request.key, "answer": message, "served_by": served_by})
     session.add(Log(event=_ANSWERED, dag_id=request.dag_id, run_id=request.run_id, owner="odf", extra=extra))
     _remove_trace(session, request.dag_id, request.run_id)
 

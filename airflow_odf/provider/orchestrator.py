@@ -156,7 +156,7 @@ class AirflowOrchestrator:
                 return
             link = f" [Open the run]({_run_path(request.dag_id, run_id)})" if run_id else ""
             _add_note(run, message[: _MAX_NOTE_LENGTH - len(link)] + link)
-            dag_runs.mark_answered(session, request, message)
+            dag_runs.mark_answered(session, request, message, run_id)
             # Its tasks would only skip. Ending it here takes no worker, and works on a paused DAG too.
             _end(session, run, DagRunState.SUCCESS)
             if run_id is None and not run.clear_number:

@@ -59,9 +59,9 @@ class _Records(Generic[S]):
         return {}
 
     def _where(
-        self, *conditions: sa.ColumnElement[bool], order: Iterable[Any] = (), limit: int | None = None
+        self, *conditions: sa.ColumnElement[bool], order: Iterable[Any] = (), limit: int | None = None, skip: int = 0
     ) -> list[S]:
-        query = sa.select(self.table.c.state).where(*conditions).order_by(*order).limit(limit)
+        query = sa.select(self.table.c.state).where(*conditions).order_by(*order).limit(limit).offset(skip or None)
         return [self.model.model_validate_json(state) for state in self._connection.scalars(query).all()]
 
 
@@ -153,6 +153,11 @@ class Runs(_Records[Run]):
         """The DAG's one unfinished run."""
         return next(iter(self._where(self.table.c.dag_id == dag_id, self._scheduled)), None)
 
+    def dispatched_flags(self) -> dict[str, bool]:
+        """For each DAG with an unfinished run, whether that has been dispatched."""
+        query = sa.select(self.table.c.dag_id, self.table.c.stage).where(self._scheduled)
+        return {dag_id: stage == "dispatched" for dag_id, stage in self._connection.execute(query)}
+
     def due(self, stage: str, now: datetime, limit: int) -> list[Run]:
         columns = self.table.c
         return self._where(columns.stage == stage, columns.wake_at <= now, order=[columns.serial], limit=limit)
@@ -170,11 +175,13 @@ class Runs(_Records[Run]):
         query = sa.select(columns.id, columns.writes).where(columns.stage.in_(("dispatched", "local")))
         return {dataset_id: run_id for run_id, writes in self._connection.execute(query) for dataset_id in writes}
 
-    def recent(self, *, flow_id: str | None = None, dag_id: str | None = None, limit: int | None) -> list[Run]:
+    def recent(
+        self, *, flow_id: str | None = None, dag_id: str | None = None, limit: int | None, skip: int = 0
+    ) -> list[Run]:
         """Newest first. With neither argument, the standalone runs."""
         columns = self.table.c
         scope = columns.flow_id == flow_id if dag_id is None else columns.dag_id == dag_id
-        return self._where(scope, order=[columns.serial.desc()], limit=limit)
+        return self._where(scope, order=[columns.serial.desc()], limit=limit, skip=skip)
 
     def expired(self, finished_before: datetime) -> list[tuple[str, str | None]]:
         """The id and the flow of each run that finished before a time."""
@@ -247,7 +254,9 @@ class Commits:
         self._connection.execute(tables.commit.insert(), commit._asdict())
 
     def of_dataset(self, dataset_id: str) -> list[Commit]:
+        """In the order of their runs."""
         query = sa.select(tables.commit).where(tables.commit.c.dataset_id == dataset_id)
+        query = query.join(tables.run, tables.run.c.id == tables.commit.c.run_id).order_by(tables.run.c.serial)
         return [Commit(*row) for row in self._connection.execute(query)]
 
 
