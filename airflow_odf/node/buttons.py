@@ -27,13 +27,14 @@ def sync_pauses(leadership: Leadership) -> None:
         dag_id for dag_id in in_airflow | flags.keys() if flags.get(dag_id, (False, False))[1] != (dag_id in in_airflow)
     }
     requested = [dag_id for dag_id, (paused, shown) in flags.items() if paused != shown and dag_id not in switched]
+    if not switched and not requested:
+        return
     with leadership.store.read() as tx:
         switched = {binding.dag_id for binding in tx.bindings.many(switched)}
         # A paused DAG would freeze its run, so `odf pause` lets that finish first.
-        requested = [
-            id_ for id_ in requested if not (flags[id_][0] and (run := tx.runs.current(id_)) and run.dispatched)
-        ]
-    known = leadership.orchestrator.dags([*switched, *requested]) if switched or requested else {}
+        dispatched = tx.runs.dispatched_flags()
+    requested = [dag_id for dag_id in requested if not (flags[dag_id][0] and dispatched.get(dag_id))]
+    known = leadership.orchestrator.dags([*switched, *requested])
     for dag_id in [dag_id for dag_id in requested if dag_id in known][:_BATCH]:
         with leadership.write() as tx:
             if (binding := tx.bindings.get(dag_id)) and binding.paused != binding.dag_paused:

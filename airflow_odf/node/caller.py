@@ -14,10 +14,11 @@ from pydantic.alias_generators import to_camel
 from airflow_odf.errors import OdfError
 from airflow_odf.node import canonical, deletion, linking, locations, runs, scheduling, why
 from airflow_odf.node.access import Access
-from airflow_odf.node.apply import Batch, Provenance
+from airflow_odf.node.apply import apply
 from airflow_odf.node.catalog import selects
 from airflow_odf.node.errors import Conflict, Forbidden, Invalid, NotFound, StoreUnavailable
 from airflow_odf.node.principal import Principal
+from airflow_odf.node.proposal import Proposal, Provenance, propose
 from airflow_odf.node.resource import API, FOLDER, WORK_TYPES
 from airflow_odf.node.state import Binding
 from airflow_odf.node.store.database import Store
@@ -48,10 +49,6 @@ class Rejected(OdfError):
         )
 
 
-class _DryRun(Exception):
-    pass
-
-
 class Caller:
     """A resource is named by ``name``, ``account/name``, its id or its DID. One that may not be seen is not found."""
 
@@ -63,26 +60,23 @@ class Caller:
         """All or nothing. ``local`` says that the documents are files of this host, as with ``odf apply``."""
         if errors := [problem for problem in loaded.problems if problem.severity == "error"]:
             raise Rejected(errors)
-        try:
-            with self._store.write() as tx:
-                batch = Batch(tx, self.principal, Access(tx, self.principal).home)
-                outcome = batch.apply(
-                    _with_provenance(document, tx.settings.folder, local) for document in loaded.documents
-                )
-                if outcome.problems:
-                    raise Rejected(outcome.problems, outcome.refusals)
-                if outcome.edited:
-                    linking.link(tx, outcome.edited)
-                batch.start_work()
-                results = [
-                    {"type": resource.type, "account": resource.account, "name": resource.name, "result": effect}
-                    for resource, effect in outcome.applied
-                ]
-                if dry_run:
-                    raise _DryRun
-        except _DryRun:
-            pass
-        return results
+
+        def all_or_nothing(tx: Transaction) -> Proposal:
+            documents = (_with_provenance(document, tx.settings.folder, local) for document in loaded.documents)
+            proposal = propose(tx, self.principal, Access(tx, self.principal).home, documents)
+            if proposal.problems:
+                raise Rejected(proposal.problems, proposal.refusals)
+            return proposal
+
+        if dry_run:
+            with self._store.read() as tx:
+                proposal = all_or_nothing(tx)
+        else:
+            proposal, _ = apply(self._store, all_or_nothing)
+        return [
+            {"type": change.new.type, "account": change.new.account, "name": change.new.name, "result": change.effect}
+            for change in proposal.changes
+        ]
 
     def get(self, type_: str, name: str, *, deleted: bool = False) -> Json:
         with self._store.read() as tx:
@@ -126,7 +120,7 @@ class Caller:
                 )
             gone = deletion.delete(tx, [resource])
             if resource.type not in WORK_TYPES:
-                linking.link(tx, [deleted.id for deleted in gone])
+                linking.link(tx, gone)
             return canonical.document(tx, tx.resources.require(resource.id))
 
     def targets(self, flow: str) -> list[Json]:
@@ -207,7 +201,7 @@ class Caller:
             access = Access(tx, self.principal)
             resource = access.operable("Flow", flow)
             if target is None and resource.paused != paused:
-                tx.resources.save(replace(resource, paused=paused))
+                tx.resources.save(resource.evolve(paused=paused))
             bindings = access.bindings(resource, target)
             for binding in bindings:
                 scheduling.set_paused(tx, binding, paused)

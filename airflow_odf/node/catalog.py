@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 from airflow_odf.node.resource import Identity, Resource, name_key, pin_key
 from airflow_odf.resources.references import ResourceRef
@@ -26,6 +27,21 @@ class Catalog:
             self._by_type[resource.type].append(resource)
             if resource.did:
                 self._by_did[resource.did].append(resource)
+
+    @cached_property
+    def names_dids(self) -> bool:
+        """Whether learning a DID could resolve a reference or satisfy a selector. A false alarm costs only time."""
+        return any("did:" in str(r.raw_spec) for r in self.by_id.values() if r.type == "Flow" or r.conditions)
+
+    @cached_property
+    def outline(self) -> int:
+        """Changes with what manifests say and link to, but not when the node only learns a DID."""
+        dids = self.names_dids
+        entries = (
+            (r.id, r.created_at, r.generation, r.origin, r.file, r.broken_edit, dids and r.did, *r.pins.values())
+            for r in self.by_id.values()
+        )
+        return hash((self.node_id, frozenset(entries)))
 
     def including(self, resources: Iterable[Resource]) -> Catalog:
         """The catalog as it would be with these added or replaced."""

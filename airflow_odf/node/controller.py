@@ -48,7 +48,7 @@ class Controller:
         probes = probes or StorageProbes(resolver_factory)
         self._leadership = Leadership(name, node.store, orchestrator, probes, self.wake, on_fault)
         self._term: _Term | None = None
-        self._renewed_at: datetime | None = None
+        self._renewed_at = node.clock()
 
     def wake(self) -> None:
         self._woken.set()
@@ -81,16 +81,14 @@ class Controller:
             return STANDBY
 
     def _lead(self) -> _Term | None:
-        now = self._node.clock()
-        renewal = timedelta(seconds=self._node.settings.lease_duration / 3)
-        if self._term is None or self._renewed_at is None or abs(now - self._renewed_at) >= renewal:
-            if not self._node.store.hold_lease(self._leadership.name):
-                self._term = None
-                return None
-            self._renewed_at = now
+        now, store, name = self._node.clock(), self._node.store, self._leadership.name
         if self._term is None:
-            log.info("The ODF controller %s leads", self._leadership.name)
-            self._term = _Term(self._leadership)
+            if store.take_lease(name):
+                log.info("The ODF controller %s leads", name)
+                self._term, self._renewed_at = _Term(self._leadership), now
+        elif abs(now - self._renewed_at) >= timedelta(seconds=self._node.settings.lease_duration / 3):
+            store.renew_lease(name)
+            self._renewed_at = now
         return self._term
 
 
@@ -139,10 +137,10 @@ class _Term:
             due = tx.bindings.due(tx.now, _BINDINGS_AT_ONCE)
             for binding in due:
                 with self._leadership.contained(f"evaluate the triggers of {binding.dag_id}") as errors, tx.savepoint():
-                    scheduling.advance(tx, binding.model_copy(deep=True))
-                if errors:
-                    binding.error, binding.wake_at = str(errors[0]), tx.now + _AFTER_FAULT
-                    tx.bindings.save(binding)
+                    scheduling.advance(tx, binding)
+                if errors and (stored := tx.bindings.get(binding.dag_id)):
+                    stored.error, stored.wake_at = str(errors[0]), tx.now + _AFTER_FAULT
+                    tx.bindings.save(stored)
             return len(due) == _BINDINGS_AT_ONCE or tx.events.any()
 
     def _publish_values(self) -> None:
@@ -150,10 +148,11 @@ class _Term:
             catalog, keys = tx.catalog, tx.settings.fernet_keys
         if catalog.revision == self._published_revision:
             return
-        values = [(resource.id, resource.generation) for resource in secrets.value_holders(catalog)]
+        values = [(r.id, r.created_at, r.generation) for r in secrets.value_holders(catalog)]
         if values != self._published:
             # Under the lock, or a stalled former leader could bring old secrets back.
             with self._leadership.write() as tx:
+                tx.resources.save(*secrets.rotated(tx.catalog, keys))
                 self._leadership.orchestrator.publish_values(secrets.managed_connections(tx.catalog, keys))
         self._published, self._published_revision = values, catalog.revision
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
 from datetime import timedelta
 
 from airflow_odf.node import events, lifecycle
 from airflow_odf.node.authorization import RESERVED_GROUPS
 from airflow_odf.node.canonical import recent_runs
 from airflow_odf.node.catalog import Catalog
-from airflow_odf.node.resource import CONTROLLER, WORK_TYPES, Resource
+from airflow_odf.node.resource import CONTROLLER, Resource
 from airflow_odf.node.store.transaction import Transaction
 
 _PURGE_BATCH = 2000
@@ -26,19 +25,21 @@ def delete(tx: Transaction, resources: Iterable[Resource]) -> list[Resource]:
         owners = {owner.id for ref in holder.owners if (owner := catalog.resolve(ref, holder))}
         if not doomed.keys().isdisjoint(involved | owners):
             lifecycle.cancel(tx, tx.runs.get(run.id) or run, "deleted")
-    definitions = [resource for resource in doomed.values() if resource.type not in WORK_TYPES]
+    definitions = [catalog.by_id[id_] for id_ in doomed if id_ in catalog.by_id]
+    events.resources_deleted(tx, definitions)
     for resource in definitions:
-        events.resource_deleted(tx, resource)
-    for resource in definitions:
-        if is_reserved_group(catalog, resource) and catalog.account(resource.account).id not in doomed:  # type: ignore[union-attr]
-            emptied = replace(resource, raw_spec={}, generation=resource.generation + 1, origin=CONTROLLER, file=None)
-            tx.resources.save(emptied)
-            continue
         if resource.type == "Source" and resource.location:
             # A Source that comes back under its name carries on where it was, instead of ingesting all again.
             tx.resources.set_tombstone(resource.key, resource.location)
-        gone = replace(resource, phase="Deleted", deletion_requested_at=tx.now, deleted_at=tx.now, secrets=None)
-        tx.resources.save(gone)
+    accounts = {resource.account for resource in definitions if resource.type == "Organization"}
+    tx.resources.save(
+        *(
+            resource.evolve(raw_spec={}, generation=resource.generation + 1, origin=CONTROLLER, file=None)
+            if is_reserved_group(catalog, resource) and resource.account not in accounts
+            else resource.evolve(phase="Deleted", deletion_requested_at=tx.now, deleted_at=tx.now, secrets=None)
+            for resource in definitions
+        )
+    )
     tx.heads.delete(resource.id for resource in definitions)
     return list(doomed.values())
 

@@ -46,12 +46,11 @@ class Dispatcher:
                 if run.dispatched or run.status == "Finished":
                     continue
                 with self._leadership.contained(f"admit the run {run.name}") as errors, tx.savepoint():
-                    if self._admit(tx, run.model_copy(deep=True), dags.get(run.dag_id), writers):
-                        started.append(run.id)
+                    if self._admit(tx, admitted := run.snapshot(), dags.get(run.dag_id), writers):
+                        started.append(admitted)
                 if errors:
                     _hold(tx, run, f"the controller cannot start it: {errors[0]}", _LOOK_AGAIN)
-            admitted = tx.runs.many(started)
-        for run in admitted:
+        for run in started:
             with self._leadership.contained(f"create the DAG run of {run.name}"):
                 self._create(run)
         return len(due) == _BATCH
@@ -79,6 +78,7 @@ class Dispatcher:
         binding = tx.bindings.get(run.dag_id)
         if not run.tasks:
             lifecycle.finish(tx, run, RunState("success"))
+            self._leadership.wake()
         elif (binding and binding.paused) or (dag and dag.paused):
             _hold(tx, run, "it is paused", _LOOK_AGAIN if binding and binding.paused else _FROZEN_CHECK)
         elif dag is None or dag.stale or dag.digest != run.shape.digest:
@@ -119,13 +119,12 @@ class Dispatcher:
                 if not run.cancel:
                     raise
         seen = seen or _GONE
-        over = seen.state in ("success", "failed")
-        frozen = not over and dag is not None and (dag.paused or dag.stale)
+        frozen = not seen.over and dag is not None and (dag.paused or dag.stale)
 
-        preview = run.model_copy(deep=True)
+        preview = run.snapshot()
         runs.observe(preview, seen, now)
-        silent = runs.silent_task(preview, seen)
-        if preview != run or run.order or over or silent or (not run.cancel and (frozen or seen.aborted)):
+        ending = seen.over or runs.silent_task(preview, seen) or (not run.cancel and (frozen or seen.aborted))
+        if ending or run.order or preview != run:
             with self._leadership.write() as tx:
                 run = tx.runs.get(run.id) or run
                 self._record(tx, run, seen, frozen=frozen)
@@ -133,30 +132,32 @@ class Dispatcher:
             self._frozen_checked.pop(run.id, None)
             self._orchestrator.count("runs.finished", {"outcome": run.outcome or ""})
             self._leadership.wake()
-        elif run.cancel and not over:
+        # Airflow would never end a frozen run, even one that has nothing left to do.
+        elif not seen.over and (run.cancel or frozen):
             self._orchestrator.cancel(run.dag_id, run.dag_run_id)
-        if recovered := runs.recovered_tasks(run, seen):
-            self._orchestrator.mark_succeeded(run.dag_id, run.dag_run_id, recovered)
+        elif _is_wrongly_failed(run, seen):
+            self._orchestrator.mark_succeeded(run.dag_id, run.dag_run_id, runs.done_but_shown_failed(run, seen))
 
     def _record(self, tx: Transaction, run: Run, seen: RunState, *, frozen: bool) -> None:
         if run.order is not None:
             run.order = None
             tx.runs.save(run)
         lifecycle.mirror(tx, run, seen)
-        unfinished = runs.current_task(run) is not None
-        if seen.aborted and not run.cancel:
+        if seen.aborted and run.cancel in (None, "frozen"):
             lifecycle.cancel(tx, run, "aborted")
-        elif frozen and unfinished and not run.cancel:
+        elif frozen and not run.cancel and runs.current_task(run):
             lifecycle.cancel(tx, run, "frozen")
         while (task := runs.silent_task(run, seen)) and (landed := self._landed(tx, task)) is not None:
             runs.conclude(run, task, seen, landed, tx.now)
             runs.observe(run, seen, tx.now)
             save_run(tx, run)
-        # Airflow is slow to end a run whose DAG is paused, and there is nothing left in it to wait for.
-        if runs.current_task(run) is None and (frozen or seen.state in ("success", "failed")):
-            if seen.state == "success" and not seen.aborted:
+        if seen.over and runs.current_task(run) is None:
+            unheeded = run.cancel == "frozen" or (seen.state == "success" and not seen.aborted)
+            if unheeded and not runs.cancelled_task(run):
                 run.cancel = None  # It came too late.
-            lifecycle.finish(tx, run, seen)
+            # The run ends only once Airflow agrees, or a crash in between would leave them at odds.
+            if not _is_wrongly_failed(run, seen):
+                lifecycle.finish(tx, run, seen)
 
     def _landed(self, tx: Transaction, task: RunTask) -> bool | None:
         """None until storage has answered. If it cannot, the task counts as failed: running it again is safe."""
@@ -174,6 +175,10 @@ class Dispatcher:
             return None
         inquest = self._inquests.pop(task.id)
         return inquest.exception() is None and inquest.result()
+
+
+def _is_wrongly_failed(run: Run, seen: RunState) -> bool:
+    return seen.state == "failed" and not runs.current_task(run) and runs.outcome_of(run) in ("Success", "NoOp")
 
 
 def _hold(tx: Transaction, run: Run, reason: str, delay: timedelta, dataset_id: str | None = None) -> None:

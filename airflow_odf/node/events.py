@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -24,12 +24,12 @@ def ref_updated(tx: Transaction, dataset: Resource, change: DatasetChange, linea
     _emit(tx, "dataset.ref.updated", {"dataset": tx.catalog.label(dataset), **change.to_json()}, [dataset], lineage)
 
 
-def resource_applied(tx: Transaction, resource: Resource) -> None:
-    _emit(tx, "resource.applied", _about(tx.catalog, resource), [resource])
+def resources_applied(tx: Transaction, resources: Iterable[Resource]) -> None:
+    _about_each(tx, "resource.applied", resources)
 
 
-def resource_deleted(tx: Transaction, resource: Resource) -> None:
-    _emit(tx, "resource.deleted", _about(tx.catalog, resource), [resource])
+def resources_deleted(tx: Transaction, resources: Iterable[Resource]) -> None:
+    _about_each(tx, "resource.deleted", resources)
 
 
 def run_finished(tx: Transaction, run: Run, message: str | None, *, will_retry: bool) -> None:
@@ -86,8 +86,11 @@ def _listeners(catalog: Catalog) -> list[tuple[Resource, str, EventTrigger]]:
     ]
 
 
-def _about(catalog: Catalog, resource: Resource) -> dict[str, Any]:
-    return {"resourceType": resource.type, "resource": catalog.label(resource), "generation": resource.generation}
+def _about_each(tx: Transaction, type_: str, resources: Iterable[Resource]) -> None:
+    catalog = tx.catalog
+    for resource in resources if _listeners(catalog) else ():
+        body = {"resourceType": resource.type, "resource": catalog.label(resource), "generation": resource.generation}
+        _emit(tx, type_, body, [resource])
 
 
 def _about_run(tx: Transaction, type_: str, run: Run, body: dict[str, Any]) -> None:

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from airflow_odf.node import events, linking
-from airflow_odf.node.catalog import Catalog
 from airflow_odf.node.feeds import count_to
 from airflow_odf.node.resource import Resource
 from airflow_odf.node.state import Head, Lineage, Mark
@@ -23,12 +20,8 @@ def record_chain(
         head.head = head.last_offset = head.watermark = None
         head.consumed, head.source_states = {}, {}
     else:
-        head.head, head.did, head.last_offset, head.watermark = (
-            facts.head,
-            facts.did,
-            facts.last_offset,
-            facts.watermark,
-        )
+        head.head, head.did = facts.head, facts.did
+        head.last_offset, head.watermark = facts.last_offset, facts.watermark
         head.consumed, head.source_states = facts.consumed, facts.source_states
     if head.head == before.head:
         return
@@ -52,30 +45,23 @@ def record_buffer(head: Head, accepted: int) -> None:
 
 def unannounced(head: Head) -> DatasetChange | None:
     """What Airflow's asset events have not told of this dataset yet."""
-    if head.head in (None, head.announced_head, head.announced_by_task):
+    if head.head in (None, head.announced_head):
         return None
     return _change(head, head.announced_head, head.announced_offset, head.mark.rewrites > head.announced_rewrites)
 
 
 def mark_announced(head: Head, as_of: Head) -> None:
     head.announced_head, head.announced_offset = as_of.head, as_of.last_offset
-    head.announced_rewrites, head.announced_by_task = as_of.mark.rewrites, None
+    head.announced_rewrites = as_of.mark.rewrites
 
 
 def learn_dids(tx: Transaction, dids: dict[str, str]) -> None:
     """A dataset's DID is in its chain, which the first task to write creates or adopts."""
     catalog = tx.catalog
-    news = [replace(r, did=did) for id_, did in dids.items() if (r := catalog.by_id.get(id_)) and r.did != did]
-    for resource in news:
-        tx.resources.save(resource)
-    if news and _names_dids(catalog):
-        linking.link(tx, [resource.id for resource in news])
-
-
-def _names_dids(catalog: Catalog) -> bool:
-    """Whether a DID could resolve a reference or satisfy a selector."""
-    # Most nodes have neither, and a false alarm costs only time.
-    return any("did:" in str(r.raw_spec) for r in catalog.by_id.values() if r.type == "Flow" or r.conditions)
+    news = [r.evolve(did=did) for id_, did in dids.items() if (r := catalog.by_id.get(id_)) and r.did != did]
+    tx.resources.save(*news)
+    if news and catalog.names_dids:
+        linking.link(tx, news)
 
 
 def _lineage(tx: Transaction, head: Head, writer: str | None) -> Lineage:

@@ -10,7 +10,7 @@ from airflow_odf.node.admission import admit, writes
 from airflow_odf.node.orchestrator import RunState
 from airflow_odf.node.projection import save_run
 from airflow_odf.node.spawning import spawn_retry
-from airflow_odf.node.state import Binding, Run, RunTask, Stop
+from airflow_odf.node.state import Binding, Run, Stop
 from airflow_odf.node.store.transaction import Transaction
 from airflow_odf.tasks.order import WorkOrder
 from airflow_odf.tasks.report import TaskOutcome
@@ -39,7 +39,7 @@ def start(tx: Transaction, run: Run) -> WorkOrder:
 
 def mirror(tx: Transaction, run: Run, seen: RunState) -> None:
     """Record what Airflow shows, without ending the run."""
-    before = run.model_copy(deep=True)
+    before = run.snapshot()
     runs.observe(run, seen, tx.now)
     for task, earlier in zip(run.tasks, before.tasks, strict=True):
         if task.report != earlier.report and task.report and task.report.intent and task.target_id:
@@ -52,8 +52,7 @@ def mirror(tx: Transaction, run: Run, seen: RunState) -> None:
 
 def cancel(tx: Transaction, run: Run, why: Literal["deleted", "aborted", "frozen"]) -> None:
     """A run that Airflow has is ended by the controller, which must first stop it there."""
-    # Deleting a frozen run is final, whereas freezing a deleted one must not bring its causes back.
-    run.cancel = why if why == "deleted" else run.cancel or why
+    run.cancel = why
     if run.dispatched:
         save_run(tx, run)
     else:
@@ -66,32 +65,31 @@ def finish(tx: Transaction, run: Run, seen: RunState) -> None:
     run.status, run.outcome, run.finished_at = "Finished", runs.outcome_of(run), tx.now
     run.order = run.waiting_for = run.blocked_on = None
     save_run(tx, run)
-    _release(tx, run, seen)
+    _release(tx, run)
 
     binding = tx.bindings.get(run.dag_id)
     if binding and (binding.flow_id, binding.target_id) != (run.flow_id, run.target_id):
         # The name was reused. The new binding only had to wait for its DAG to be free.
         tx.bindings.wake([binding.dag_id], tx.now)
         binding = None
+    decision = _decide(tx, run, seen) if not run.local and (binding or not run.flow_id) else None
     failed = runs.failed_task(run) if run.outcome == "Failed" else None
-    decision = (
-        _after_failure(tx, run, failed, seen) if failed and not run.local and (binding or not run.flow_id) else None
-    )
     message = failed.outcome.message if failed and failed.outcome else None
     events.run_finished(tx, run, message, will_retry=isinstance(decision, retries.Retry))
     if binding:
         _update_binding(tx, binding, run, decision)
 
 
-def _after_failure(tx: Transaction, run: Run, failed: RunTask, seen: RunState) -> retries.Retry | retries.GiveUp | None:
-    decision: retries.Retry | retries.GiveUp | None
-    if runs.was_cut_short(run, seen):
-        # Nothing went wrong with this task, so it needs no policy and uses up no attempt.
-        decision, failures = retries.Retry(timedelta(0)), run.failures
-    else:
-        decision, failures = retries.decide(failed, run.failures), (*run.failures, failed.name)
-    if isinstance(decision, retries.Retry):
-        spawn_retry(tx, run, failed, tx.now + decision.delay, failures)
+def _decide(tx: Transaction, run: Run, seen: RunState) -> retries.Retry | retries.GiveUp | None:
+    """Spawns the retry, if there is to be one."""
+    # Nothing went wrong with an interrupted task, so resuming it needs no policy and uses up no attempt.
+    if interrupted := runs.interrupted_task(run, seen):
+        spawn_retry(tx, run, interrupted, tx.now, run.failures)
+        return retries.Retry(timedelta(0))
+    failed = runs.failed_task(run) if run.outcome == "Failed" else None
+    decision = retries.decide(failed, run.failures) if failed else None
+    if failed and isinstance(decision, retries.Retry):
+        spawn_retry(tx, run, failed, tx.now + decision.delay, (*run.failures, failed.name))
     return decision
 
 
@@ -99,41 +97,34 @@ def _update_binding(tx: Transaction, binding: Binding, run: Run, decision: objec
     assert run.outcome is not None
     binding.last_outcomes = [run.outcome, *binding.last_outcomes][:_OUTCOMES_KEPT]
     flow = tx.catalog.by_id[binding.flow_id]
+    owed = binding.stop.causes if binding.stop else []
+    automatic = [cause for cause in run.causes if not cause.manual]
     if run.outcome in ("Success", "NoOp"):
+        # The run has done what a tick or new data asked for, but it was not told of the events.
+        binding.pending = triggers.bounded([*(cause for cause in owed if cause.event), *binding.pending])
         binding.stop = None
-    # A flow that was edited during the run may have been mended.
     elif isinstance(decision, retries.GiveUp) and run.flow_generation == flow.generation:
-        owed = [cause for cause in (*(binding.stop.causes if binding.stop else ()), *run.causes) if not cause.manual]
-        binding.stop = Stop(reason=decision.reason, flow_generation=flow.generation, causes=triggers.bounded(owed))
+        causes = triggers.bounded([*owed, *automatic])
+        binding.stop = Stop(reason=decision.reason, flow_generation=flow.generation, causes=causes)
         events.flow_stopped(tx, run, decision.reason)
-    elif run.cancel == "frozen":
-        binding.pending = triggers.bounded([*run.causes, *binding.pending])
-        tx.activations.assign(run.activation_ids, None)
+    elif isinstance(decision, retries.GiveUp):
+        # The flow was edited during the run, which lifts a stop as a later edit would.
+        binding.pending = triggers.bounded([*automatic, *binding.pending])
     binding.wake_at = tx.now
     tx.bindings.save(binding)
 
 
-def _release(tx: Transaction, run: Run, seen: RunState) -> None:
+def _release(tx: Transaction, run: Run) -> None:
     """Note what the run did to its datasets, and let in the writers that waited for them."""
     for task in run.tasks:
-        if task.inherited or task.target_id not in tx.catalog.by_id or task.outcome is None:
+        if task.inherited or task.outcome is None or task.target_id is None or task.target_id not in tx.catalog.by_id:
             continue
-        assert task.target_id is not None
-        change = task.report and task.report.change
-        verified = task.spec["kind"] == "Verify" and (
-            task.outcome.kind == "Success" or task.outcome.recoverable is False
-        )
-        if not (change or verified):
-            continue
-        head = tx.heads.of(task.target_id)
-        if verified:
+        if task.report and task.report.change:
+            tx.commits.add(task.id, run.id, task.target_id, task.report.change)
+        if task.spec["kind"] == "Verify" and (task.outcome.kind == "Success" or task.outcome.recoverable is False):
+            head = tx.heads.of(task.target_id)
             head.verified_at, head.verification = task.updated_at, task.outcome
-        if change:
-            tx.commits.add(task.id, run.id, task.target_id, change)
-            # Airflow emits the asset event of a task that succeeds. The controller emits the rest.
-            if not run.local and task.name in seen.tasks and seen.tasks[task.name].state == "success":
-                head.announced_by_task = change.new_head
-        tx.heads.save(head)
+            tx.heads.save(head)
     for dataset_id in run.writes if run.dispatched else ():
         if dataset_id in tx.catalog.by_id:
             tx.heads.hint(dataset_id)

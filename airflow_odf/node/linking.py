@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Iterable
 from datetime import datetime
 
 from airflow_odf.node import lifecycle
@@ -12,11 +12,15 @@ from airflow_odf.node.catalog import Catalog
 from airflow_odf.node.resource import Resource, pin_key
 from airflow_odf.node.shapes import binding_dag_id
 from airflow_odf.node.state import Binding
+from airflow_odf.node.store.records import Pair
 from airflow_odf.node.store.transaction import Transaction
 from airflow_odf.node.triggers import DataTrigger
 from airflow_odf.resources.manifest import schema_url
+from airflow_odf.resources.schemas import ACCOUNT_TYPES
 
 RECONCILIATION_ERROR = schema_url("ReconciliationError")
+# They decide what a flow may watch.
+_RIGHTS_TYPES = {*ACCOUNT_TYPES, "ServiceAccount", "Group", "Policy", "PolicyBinding"}
 
 
 def pinned(resource: Resource, catalog: Catalog) -> dict[str, str]:
@@ -47,70 +51,93 @@ def settled(resource: Resource, catalog: Catalog, now: datetime) -> Resource:
             else "Declare it, or correct the name."
         )
         error = {"code": "unresolved-reference", "message": f"{names} does not exist. {remedy}"}
-    fresh = error is None and resource.reconciled_generation != resource.generation
-    updated = replace(
-        resource,
-        pins=pins,
-        phase="Ready" if error is None else "Degraded" if resource.reconciled_generation else "Failed",
-        conditions={RECONCILIATION_ERROR: error} if error else {},
-        reconciled_generation=resource.generation if fresh else resource.reconciled_generation,
-        reconciled_at=now if fresh else resource.reconciled_at,
-    )
-    return resource if updated == resource else updated
+    phase = "Ready" if error is None else "Degraded" if resource.reconciled_generation else "Failed"
+    status = {"pins": pins, "phase": phase, "conditions": {RECONCILIATION_ERROR: error} if error else {}}
+    if error is None and resource.reconciled_generation != resource.generation:
+        return resource.evolve(**status, reconciled_generation=resource.generation, reconciled_at=now)
+    current = all(getattr(resource, name) == value for name, value in status.items())
+    return resource if current else resource.evolve(**status)
 
 
-def link(tx: Transaction, edited: Collection[str] = ()) -> None:
-    """Call after any change to the definitions. ``edited`` holds the ids of those that changed."""
-    catalog = tx.catalog
+def prepare(catalog: Catalog) -> None:
+    """Parse now what ``link`` will read of every definition, so that it does not do so with the store locked."""
     for resource in catalog.by_id.values():
-        if (updated := settled(resource, catalog, tx.now)) is not resource:
-            tx.resources.save(updated)
-    _rebind(tx, edited)
+        pinned(resource, catalog)
 
 
-def _rebind(tx: Transaction, edited: Collection[str]) -> None:
+def link(tx: Transaction, edited: Iterable[Resource]) -> None:
+    """Call after any change to the definitions, with those that were written or deleted."""
     catalog = tx.catalog
-    wanted = [(flow, target) for flow in catalog.of_type("Flow") for target in authorizer(catalog).targets(flow)]
-    wanted_ids = {(flow.id, target.id) for flow, target in wanted}
-    existing = {(pair.flow_id, pair.target_id): pair.dag_id for pair in tx.bindings.pairs()}
+    relinked = [new for old in catalog.by_id.values() if (new := settled(old, catalog, tx.now)) is not old]
+    tx.resources.save(*relinked)
+    kept = _rebind(tx)
+    tx.bindings.wake(_concerned(tx.catalog, kept, [*edited, *relinked]), tx.now)
 
-    gone = {dag_id: ids for ids, dag_id in existing.items() if ids not in wanted_ids}
+
+def _rebind(tx: Transaction) -> list[Pair]:
+    """Returns the bindings that stay."""
+    catalog = tx.catalog
+    wanted = {
+        (flow.id, target.id): (flow, target)
+        for flow in catalog.of_type("Flow")
+        for target in authorizer(catalog).targets(flow)
+    }
+    kept, gone = [], {}
+    for pair in tx.bindings.pairs():
+        if wanted.pop((pair.flow_id, pair.target_id), None):
+            kept.append(pair)
+        else:
+            gone[pair.dag_id] = pair.flow_id
     tx.bindings.delete(gone)
     tx.activations.drop_unserved(gone)
-    for dag_id in gone:
+
+    running = {}
+    for run in tx.runs.unfinished() if gone or wanted else ():
         # A run that has started is left to finish.
-        if (run := tx.runs.current(dag_id)) and not run.dispatched:
+        if run.dag_id in gone and not run.dispatched:
             lifecycle.cancel(tx, run, "deleted")
-
-    taken = set(existing.values()) - gone.keys()
-    if edited:
-        tx.bindings.wake(_affected(catalog, existing, gone, edited), tx.now)
-    new = []
-    for flow, target in wanted:
-        if (flow.id, target.id) not in existing:
-            taken.add(dag_id := binding_dag_id(catalog, flow, target, taken))
-            new.append(
-                Binding(
-                    dag_id=dag_id,
-                    flow_id=flow.id,
-                    target_id=target.id,
-                    bound_at=tx.now,
-                    wake_at=tx.now,
-                    paused=flow.paused,
-                )
+        elif not run.local:
+            running[run.flow_id, run.target_id] = run.dag_id
+    taken, new = {pair.dag_id for pair in kept} | set(running.values()), []
+    for ids, (flow, target) in wanted.items():
+        # One that comes back, perhaps under another name, must wait for the run that it left behind.
+        taken.add(dag_id := running.get(ids) or binding_dag_id(catalog, flow, target, taken))
+        new.append(
+            Binding(
+                dag_id=dag_id, flow_id=flow.id, target_id=target.id, bound_at=tx.now, wake_at=tx.now, paused=flow.paused
             )
+        )
     tx.bindings.add(*new)
-    for flow_id in {binding.flow_id for binding in new} | {flow_id for flow_id, _ in gone.values()}:
+    for flow_id in {binding.flow_id for binding in new} | set(gone.values()):
         tx.resources.touch(flow_id)
+    return kept
 
 
-def _affected(
-    catalog: Catalog, existing: dict[tuple[str, str], str], gone: Collection[str], edited: Collection[str]
-) -> list[str]:
-    """The bindings whose triggers an edit may concern: an edited flow's, and any that watches data."""
-    flows = {
-        flow.id
-        for flow in catalog.of_type("Flow")
-        if flow.id in edited or any(isinstance(trigger, DataTrigger) for trigger in flow.spec.triggers)
-    }
-    return [dag_id for (flow_id, _), dag_id in existing.items() if flow_id in flows and dag_id not in gone]
+def _concerned(catalog: Catalog, pairs: list[Pair], edited: list[Resource]) -> list[str]:
+    """The bindings whose triggers may see things differently after these edits."""
+    ids, types = {resource.id for resource in edited}, {resource.type for resource in edited}
+    if "Dataset" in types:
+        ids = _with_downstream(catalog, ids)
+    whole, by_target = set(), set()
+    for flow in catalog.of_type("Flow"):
+        watching = [trigger for trigger in flow.spec.triggers if isinstance(trigger, DataTrigger)]
+        elsewhere = "Dataset" in types and any(getattr(trigger, "target", None) for trigger in watching)
+        if flow.id in ids or (watching and (elsewhere or types & _RIGHTS_TYPES or ids & set(flow.pins.values()))):
+            whole.add(flow.id)
+        elif watching:
+            by_target.add(flow.id)
+    return [p.dag_id for p in pairs if p.flow_id in whole or (p.flow_id in by_target and p.target_id in ids)]
+
+
+def _with_downstream(catalog: Catalog, ids: set[str]) -> set[str]:
+    """An annotation that opts in to rebuilding reaches all the way down."""
+    readers = defaultdict(list)
+    for dataset in catalog.of_type("Dataset"):
+        for id_ in dataset.pins.values():
+            readers[id_].append(dataset.id)
+    found, queue = set(ids), list(ids)
+    while queue:
+        fresh = [id_ for id_ in readers.get(queue.pop(), ()) if id_ not in found]
+        found.update(fresh)
+        queue += fresh
+    return found

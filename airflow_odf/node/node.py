@@ -9,6 +9,7 @@ from pathlib import Path
 
 from airflow_odf.node import folder as folders
 from airflow_odf.node import lifecycle, shapes
+from airflow_odf.node.apply import apply
 from airflow_odf.node.caller import Caller
 from airflow_odf.node.errors import StoreUnavailable
 from airflow_odf.node.orchestrator import DagShape, RunState
@@ -43,23 +44,21 @@ class Node:
         folder = (folder or self.settings.folder).absolute()
         files = folders.fingerprint(folder)
         with self.store.read() as tx:
-            if self._applied[0] == (files, prune, tx.catalog.node_id, tx.catalog.revision):
+            if self._applied[0] == (files, prune, tx.catalog.outline):
                 return self._applied[1]
             # A team that has yet to write its first manifest has no folder, and no problem.
             if prune and not folder.exists() and not any(r.from_folder for r in tx.catalog.by_id.values()):
                 return []
         loaded = load_paths([folder], self.settings.default_account)
-        with self.store.write() as tx:
-            problems = folders.apply_folder(tx, folder, loaded, prune=prune)
-            state = (files, prune, tx.catalog.node_id, tx.catalog.revision)
-        self._applied = (state, problems)
-        return problems
+        proposal, outline = apply(self.store, lambda tx: folders.propose_folder(tx, folder, loaded, prune=prune))
+        self._applied = ((files, prune, outline), proposal.problems)
+        return proposal.problems
 
     def shapes(self) -> list[DagShape]:
         """Every DAG that Airflow should have."""
         with self.store.read() as tx:
-            if self._bound[0] != (version := (tx.catalog.node_id, tx.catalog.revision)):
-                self._bound = (version, shapes.bound_shapes(tx))
+            if self._bound[0] != tx.catalog.outline:
+                self._bound = (tx.catalog.outline, shapes.bound_shapes(tx))
             return shapes.all_shapes(tx, self._bound[1])
 
     def mirror(self, dag_id: str, run_id: str, state: RunState) -> None:

@@ -68,6 +68,10 @@ class RunState:
     tasks: Mapping[str, TaskState] = field(default_factory=dict)
     aborted: bool = False
 
+    @property
+    def over(self) -> bool:
+        return self.state in ("success", "failed")
+
 
 @dataclass(frozen=True)
 class RunRequest:
@@ -99,7 +103,7 @@ class Orchestrator(Protocol):
         """Fail an unfinished DAG run: its running task is killed and no further task starts."""
 
     def mark_succeeded(self, dag_id: str, run_id: str, tasks: Collection[str]) -> None:
-        """Show a failed DAG run and these tasks of it as successful: their workers died with the work done."""
+        """Show a failed DAG run and these tasks of it as successful: the work was done all the same."""
 
     def requests(self) -> Collection[RunRequest]:
         """The requests that were not answered yet."""

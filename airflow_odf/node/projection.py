@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from airflow_odf.node.canonical import cause_document, handle, wire
@@ -79,8 +78,7 @@ def _save(
     """Whether anything changed."""
     reconciled = phase == "Ready"
     deleting = finished or run.cancel is not None
-    updated = replace(
-        resource,
+    updated = resource.evolve(
         phase="Deleted" if finished else "Deleting" if deleting else phase,
         conditions={schema_url(name): value for name, value in conditions.items() if value},
         reconciled_generation=resource.generation if reconciled else None,

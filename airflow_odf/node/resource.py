@@ -22,6 +22,8 @@ FOLDER = "folder"
 API = "api"
 CONTROLLER = "controller"
 
+_PARSED_FROM = {"raw_spec": ("spec", "references"), "owner_references": ("owners",)}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Identity:
@@ -82,6 +84,16 @@ class Resource(Identity):
     location: str | None = None
     # A Flow was paused as a whole, so its new bindings start paused.
     paused: bool = False
+
+    def evolve(self, **changes: Any) -> Resource:
+        """As ``dataclasses.replace``, but it keeps what has been parsed of the fields that stay the same."""
+        state = vars(self) | changes
+        for source, parsed in _PARSED_FROM.items():
+            if source in changes and changes[source] != getattr(self, source):
+                state = {name: value for name, value in state.items() if name not in parsed}
+        evolved = object.__new__(Resource)
+        vars(evolved).update(state)
+        return evolved
 
     @cached_property
     def spec(self) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from datetime import datetime
+from typing import Literal
 
 from airflow_odf.errors import OdfError
 from airflow_odf.node.orchestrator import RunState
@@ -30,8 +31,9 @@ def observe(run: Run, seen: RunState, now: datetime) -> None:
             finish_task(task, outcome, now)
             continue
         started = task.status == "Running" or task.report or (instance and instance.state == "running")
-        if task.status != (status := "Running" if started else "Queued"):
-            task.status, task.updated_at = status, now  # type: ignore[assignment]
+        status: Literal["Running", "Queued"] = "Running" if started else "Queued"
+        if task.status != status:
+            task.status, task.updated_at = status, now
         break
     if run.status == "Waiting" and (seen.state != "queued" or (task and task.status == "Running")):
         run.status = "Running"
@@ -41,7 +43,7 @@ def silent_task(run: Run, seen: RunState) -> RunTask | None:
     """The current task, if Airflow is done with it although it has reported no outcome."""
     task = current_task(run)
     instance = seen.tasks.get(task.name) if task else None
-    over = seen.state in ("success", "failed") or (instance and instance.state not in ("waiting", "running"))
+    over = seen.over or (instance and instance.state not in ("waiting", "running"))
     return task if over else None
 
 
@@ -65,15 +67,22 @@ def conclude(run: Run, task: RunTask, seen: RunState, landed: bool, now: datetim
     finish_task(task, outcome, now)
 
 
-def was_cut_short(run: Run, seen: RunState) -> bool:
-    """Whether the run ends only because a worker died after it had done its task's work."""
+def interrupted_task(run: Run, seen: RunState) -> RunTask | None:
+    """Where the run ended only because its DAG froze, or because a worker died with its own task's work done."""
+    if run.cancel:
+        return cancelled_task(run) if run.cancel == "frozen" else None
     failed = failed_task(run)
-    return bool(failed and failed.unstarted and _done_but_shown_failed(run, seen))
+    return failed if failed and failed.unstarted and done_but_shown_failed(run, seen) else None
 
 
-def recovered_tasks(run: Run, seen: RunState) -> list[str]:
-    """The tasks for whose dead workers alone Airflow shows a finished run as failed."""
-    return _done_but_shown_failed(run, seen) if run.outcome in ("Success", "NoOp") and seen.state == "failed" else []
+def cancelled_task(run: Run) -> RunTask | None:
+    return next((task for task in run.tasks if task.outcome and task.outcome.kind == "Cancelled"), None)
+
+
+def done_but_shown_failed(run: Run, seen: RunState) -> list[str]:
+    """The names of the tasks whose workers died with the work done."""
+    done = (task.name for task in run.tasks if task.outcome and task.outcome.kind in ("Success", "NoOp"))
+    return [name for name in done if name in seen.tasks and seen.tasks[name].state == "failed"]
 
 
 def finish_task(task: RunTask, outcome: TaskOutcome, now: datetime) -> None:
@@ -101,8 +110,3 @@ def _ends_run(task: RunTask) -> bool:
     if kind == "Failed":
         return task.unstarted or not task.continue_on_failure
     return kind == "Cancelled" or (kind == "NoOp" and task.break_on_no_op)
-
-
-def _done_but_shown_failed(run: Run, seen: RunState) -> list[str]:
-    done = (task.name for task in run.tasks if task.outcome and task.outcome.kind in ("Success", "NoOp"))
-    return [name for name in done if name in seen.tasks and seen.tasks[name].state == "failed"]

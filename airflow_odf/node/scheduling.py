@@ -26,7 +26,7 @@ def advance(tx: Transaction, binding: Binding) -> None:
 
     run = tx.runs.current(binding.dag_id)
     fired = [cause for verdict in verdicts for cause in verdict.fired]
-    if run and _can_join(run, binding):
+    if run and _can_join(run, binding, flow.generation):
         if fired := _without_repeated_ticks(run.causes, fired):
             run.causes = triggers.bounded([*run.causes, *fired])
             tx.activations.assign(run.activation_ids, run.id)
@@ -112,9 +112,10 @@ def _lift_stop(binding: Binding) -> None:
         binding.pending, binding.stop = triggers.bounded([*binding.stop.causes, *binding.pending]), None
 
 
-def _can_join(run: Run, binding: Binding) -> bool:
-    """A retry skips the tasks that are done, so it cannot serve a new activation."""
-    return not (run.dispatched or run.retry_of) and (run.flow_id, run.target_id) == (binding.flow_id, binding.target_id)
+def _can_join(run: Run, binding: Binding, generation: int) -> bool:
+    """A retry skips the tasks that are done, and a run from before an edit has the old ones."""
+    same = (run.flow_id, run.target_id, run.flow_generation) == (binding.flow_id, binding.target_id, generation)
+    return same and not (run.dispatched or run.retry_of)
 
 
 def _record_late(tx: Transaction, run: Run, fired: list[Cause]) -> None:

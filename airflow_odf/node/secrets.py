@@ -56,9 +56,9 @@ def encrypt(values: Mapping[str, str], keys: Sequence[str]) -> str | None:
     return _cipher(keys).encrypt(json.dumps(values).encode()).decode()
 
 
-def decrypt(resource: Resource | None, keys: Sequence[str]) -> dict[str, str]:
+def decrypt(resource: Resource, keys: Sequence[str]) -> dict[str, str]:
     """A resource's inline values. It has none if they were encrypted with a key that is gone."""
-    if resource is None or resource.secrets is None:
+    if resource.secrets is None:
         return {}
     try:
         values: dict[str, str] = json.loads(_cipher(keys).decrypt(resource.secrets))
@@ -68,15 +68,15 @@ def decrypt(resource: Resource | None, keys: Sequence[str]) -> dict[str, str]:
     return values
 
 
-def rotated(resource: Resource, keys: Sequence[str]) -> str | None:
-    """The same values under the newest key, if an older one encrypted them."""
-    if resource.secrets is None or len(keys) < 2:
-        return None
-    try:
-        Fernet(keys[0]).decrypt(resource.secrets)
-    except InvalidToken:
-        return encrypt(decrypt(resource, keys), keys)
-    return None
+def rotated(catalog: Catalog, keys: Sequence[str]) -> Iterator[Resource]:
+    """The resources whose values an older key encrypted, with the same values under the newest."""
+    for resource in value_holders(catalog) if len(keys) > 1 else ():
+        try:
+            if resource.secrets:
+                Fernet(keys[0]).decrypt(resource.secrets)
+        except InvalidToken:
+            if values := decrypt(resource, keys):
+                yield resource.evolve(secrets=encrypt(values, keys))
 
 
 def value_holders(catalog: Catalog) -> Iterator[Resource]:

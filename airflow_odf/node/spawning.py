@@ -17,6 +17,8 @@ from airflow_odf.resources.references import ResourceRef
 from airflow_odf.resources.tasks import BaseTask, RetryPolicy, WebhookCallTask, task_names
 from airflow_odf.resources.triggers import ManualTrigger
 
+_KEPT_BY_RETRY = ("shape", "causes", "late_causes", "flow_id", "flow_generation", "target_id", "origin", "file")
+
 
 def spawn_for_binding(tx: Transaction, binding: Binding, causes: list[Cause], *, local: bool = False) -> Run:
     """The run copies what it needs of the flow, so later edits leave it alone."""
@@ -72,26 +74,16 @@ def spawn_retry(tx: Transaction, run: Run, failed: RunTask, not_before: datetime
     done = [task.model_copy(update={"inherited": True, "report": None}) for task in run.tasks[:index]]
     fresh = {"name", "spec", "retries", "continue_on_failure", "break_on_no_op"}
     again = [RunTask(id=_new_id(), **task.model_dump(include=fresh)) for task in run.tasks[index:]]
-    kept = {
-        "shape",
-        "causes",
-        "late_causes",
-        "flow_id",
-        "flow_generation",
-        "target_id",
-        "origin",
-        "file",
-        "first_run_id",
-    }
     return _open(
         tx,
         holder,
         tasks=done + again,
+        first_run_id=run.first_run_id,
         retry_of=run.identity,
         retry_number=run.retry_number + 1,
         failures=failures,
         not_before=not_before,
-        **{name: getattr(run, name) for name in kept},
+        **{name: getattr(run, name) for name in _KEPT_BY_RETRY},
     )
 
 

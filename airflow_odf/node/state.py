@@ -173,8 +173,12 @@ class Run(State):
     dispatched: bool = False
     # The work order, kept until the DAG run has been seen to exist.
     order: dict[str, Any] | None = None
-    # `frozen` gives the run's causes back to its binding.
+    # `frozen`: its DAG was paused or went missing. A new run resumes where it was cut off.
     cancel: Literal["deleted", "aborted", "frozen"] | None = None
+
+    def snapshot(self) -> Run:
+        """A copy that later news of the run and its tasks leaves alone."""
+        return self.model_copy(update={"tasks": [task.model_copy() for task in self.tasks]})
 
     @property
     def identity(self) -> Identity:
@@ -220,8 +224,6 @@ class Head(State):
     announced_head: str | None = None
     announced_offset: int | None = None
     announced_rewrites: int = 0
-    # A head of which Airflow told when a task succeeded.
-    announced_by_task: str | None = None
 
     verified_at: datetime | None = None
     verification: TaskOutcome | None = None

@@ -10,7 +10,6 @@ from typing import Any
 
 from airflow_odf.errors import OdfError
 from airflow_odf.node import feeds, heads, locations
-from airflow_odf.node.catalog import Catalog
 from airflow_odf.node.leadership import Leadership
 from airflow_odf.node.resource import Resource
 from airflow_odf.node.state import Head
@@ -36,7 +35,7 @@ class _Read:
 class Watcher:
     def __init__(self, leadership: Leadership) -> None:
         self._leadership = leadership
-        self._catalog: Catalog | None = None
+        self._outline: int | None = None
         # The ids of all that is watched, in the order of their next turn.
         self._turns: deque[tuple[datetime, str]] = deque()
         self._reads: dict[str, _Read] = {}
@@ -47,7 +46,8 @@ class Watcher:
     def start_reads(self) -> None:
         with self._leadership.store.read() as tx:
             self._follow(tx)
-            hinted = [head.resource_id for head in tx.heads.stale(_MAX_HINTS) if head.resource_id not in self._reads]
+            stale = (head.resource_id for head in tx.heads.stale(_MAX_HINTS))
+            hinted = [id_ for id_ in stale if id_ not in tx.catalog.by_id or self._has_room(tx, id_)]
             for resource_id, head in self._records(tx, self._take_turns(tx)).items():
                 if resource_id not in hinted and self._has_room(tx, resource_id):
                     self._read(tx, head, lazy=head.observed and not head.error and not heads.unannounced(head))
@@ -98,6 +98,7 @@ class Watcher:
             tx.bindings.wake(self._watchers.get(resource.id, ()), tx.now)
 
     def _announce(self, dataset: Resource, seen: Head) -> None:
+        """Airflow has emitted the event of a task that succeeded, and then this emits none."""
         if change := heads.unannounced(seen):
             self._leadership.orchestrator.announce(dataset.account, dataset.name, change)
         with self._leadership.write() as tx:
@@ -142,7 +143,7 @@ class Watcher:
     def _follow(self, tx: Transaction) -> None:
         """Work out again what is watched, and for which bindings, when the definitions have changed."""
         catalog = tx.catalog
-        if self._catalog and self._catalog.revision == catalog.revision:
+        if self._outline == catalog.outline:
             return
         pushed = (source for source in catalog.of_type("Source") if source.spec.is_push)
         watched = dict.fromkeys(resource.id for resource in (*pushed, *catalog.of_type("Dataset")))
@@ -157,7 +158,7 @@ class Watcher:
                     for link in feeds.links(catalog, flow, catalog.by_id[target_id], trigger):
                         for end in filter(None, (link.producer, link.consumer)):
                             watchers[end.id].add(dag_id)
-        self._catalog, self._watchers = catalog, watchers
+        self._outline, self._watchers = catalog.outline, watchers
 
     @staticmethod
     def _records(tx: Transaction, ids: list[str]) -> dict[str, Head]:

@@ -22,6 +22,8 @@ LOCK_TIMEOUT = 30.0
 # Postgres ends a transaction whose process stalled for this long, so that it cannot keep the write lock.
 STALL_TIMEOUT = 60.0
 _MIGRATION_LOCK = 0x0DF
+_LOCK = sa.select(tables.node.c.leader).with_for_update()
+_SET_LEASE = tables.node.update()
 
 
 class Store:
@@ -44,25 +46,32 @@ class Store:
     @contextmanager
     def write(self, *, leader: str | None = None, timeout: float = LOCK_TIMEOUT) -> Iterator[Transaction]:
         """Commit on a normal exit. With ``leader``, refuse unless that controller still holds the lease."""
+        if self._catalogs.catalog is None:
+            # Nearly every writer needs it, and loading all of it should not keep the others waiting.
+            with self.read() as tx:
+                self._catalogs.catalog = tx.catalog
         with self._errors(), self._open().connect() as connection:
             _begin_write(connection, timeout)
-            holder = connection.scalar(sa.select(tables.node.c.leader).with_for_update())
+            holder = connection.scalar(_LOCK)
             if leader is not None and holder != leader:
-                raise LeaseLost(f"The controller {holder} has taken over from {leader}")
+                raise LeaseLost(f"Another controller has taken over from {leader}")
             yield Transaction(connection, self._settings, self._clock(), self._catalogs)
             connection.commit()
 
-    def hold_lease(self, candidate: str) -> bool:
-        """Take or renew the lease, unless another controller holds it."""
+    def take_lease(self, candidate: str) -> bool:
+        """Unless another controller holds it."""
         with self.read() as tx:
             if tx.leader() not in (None, candidate):
                 return False
         with self.write() as tx:
-            if tx.leader() not in (None, candidate):
-                return False
-            expires_at = tx.now + timedelta(seconds=self._settings.lease_duration)
-            tx.connection.execute(tables.node.update().values(leader=candidate, lease_expires_at=expires_at))
-            return True
+            if free := tx.leader() in (None, candidate):
+                _extend_lease(tx, candidate)
+            return free
+
+    def renew_lease(self, holder: str) -> None:
+        """Raises ``LeaseLost`` if another controller has led since, even one whose own lease has run out."""
+        with self.write(leader=holder) as tx:
+            _extend_lease(tx, holder)
 
     def release_lease(self, holder: str) -> None:
         with self.write() as tx:
@@ -96,6 +105,11 @@ class Store:
             where = sa.make_url(self._settings.store_url).render_as_string(hide_password=True)
             cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
             raise StoreUnavailable(f"Cannot use the store at {where}: {cause}. Check [odf] store_url.") from error
+
+
+def _extend_lease(tx: Transaction, holder: str) -> None:
+    expires_at = tx.now + timedelta(seconds=tx.settings.lease_duration)
+    tx.connection.execute(_SET_LEASE, {"leader": holder, "lease_expires_at": expires_at})
 
 
 def _create_engine(store_url: str) -> sa.Engine:
@@ -142,7 +156,9 @@ def _begin_read(connection: sa.Connection) -> None:
 def _begin_write(connection: sa.Connection, timeout: float) -> None:
     wait, stall = int(timeout * 1000), int(STALL_TIMEOUT * 1000)
     if connection.dialect.name == "sqlite":
-        connection.exec_driver_sql(f"PRAGMA busy_timeout={wait}")
+        if connection.info.get("busy_timeout") != wait:
+            connection.exec_driver_sql(f"PRAGMA busy_timeout={wait}")
+            connection.info["busy_timeout"] = wait
         connection.exec_driver_sql("BEGIN IMMEDIATE")
     else:
         connection.exec_driver_sql(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, fields
+from dataclasses import fields
 from datetime import datetime
 from typing import Any
 
@@ -20,6 +20,17 @@ _GET = _SELECT.where(_TABLE.c.id == sa.bindparam("key"))
 _UPDATE = (
     _TABLE.update().where(_TABLE.c.id == sa.bindparam("key")).values(status_generation=_TABLE.c.status_generation + 1)
 )
+_INSERT = _TABLE.insert()
+_IS_DEFINITION = sa.and_(_TABLE.c.revision > 0, _TABLE.c.deleted_at.is_(None))
+_CHANGED = _SELECT.where(_TABLE.c.revision > sa.bindparam("since"))
+_COUNT_DEFINITIONS = sa.select(sa.func.count()).where(_IS_DEFINITION)
+_NEXT_REVISION = tables.node.update().values(revision=tables.node.c.revision + 1)
+_REVISION = sa.select(tables.node.c.revision)
+_PURGE = _TABLE.delete().where(
+    _TABLE.c.id.in_(
+        sa.select(_TABLE.c.id).where(_TABLE.c.deleted_at <= sa.bindparam("before")).limit(sa.bindparam("limit"))
+    )
+)
 _PAGE = 500
 
 
@@ -30,6 +41,8 @@ class Resources:
         # The revision that this transaction gave to its latest change of a definition.
         self.revision: int | None = None
         self._revision_open = False
+        # The definitions that it wrote, by id.
+        self.written: dict[str, Resource] = {}
 
     def get(self, id_: str) -> Resource | None:
         row = self._connection.execute(_GET, {"key": id_}).first()
@@ -60,21 +73,25 @@ class Resources:
 
     def definitions(self, known: Mapping[str, Resource], since: int) -> list[Resource]:
         """All live definitions. Those unchanged since a revision are taken from ``known``, already parsed."""
-        live = _TABLE.c.deleted_at.is_(None)
-        changed = {resource.id: resource for resource in self._rows(_SELECT.where(_TABLE.c.revision > since, live))}
-        if not known:
-            return list(changed.values())
-        ids = self._connection.scalars(sa.select(_TABLE.c.id).where(_TABLE.c.revision > 0, live))
-        return [changed.get(id_) or known[id_] for id_ in ids]
+        changed = map(_resource, self._connection.execute(_CHANGED, {"since": since}).all())
+        live = [r for r in {**known, **{r.id: r for r in changed}}.values() if r.deleted_at is None]
+        if not known or len(live) == self._connection.scalar(_COUNT_DEFINITIONS):
+            return live
+        # Some were deleted and also purged in the meantime.
+        ids = set(self._connection.scalars(sa.select(_TABLE.c.id).where(_IS_DEFINITION)))
+        return [resource for resource in live if resource.id in ids]
 
-    def add(self, resource: Resource) -> None:
-        self._connection.execute(_TABLE.insert(), self._columns(resource))
+    def add(self, *resources: Resource) -> None:
+        if resources:
+            self._connection.execute(_INSERT, [self._columns(resource) for resource in resources])
 
-    def save(self, resource: Resource) -> None:
-        """Replace the stored resource. This counts as a status write."""
-        columns = self._columns(resource) | {"updated_at": self._now, "key": resource.id}
-        del columns["status_generation"], columns["id"]
-        self._connection.execute(_UPDATE, columns)
+    def save(self, *resources: Resource) -> None:
+        """Replace the stored resources. This counts as a status write."""
+        rows = [self._columns(resource) | {"updated_at": self._now, "key": resource.id} for resource in resources]
+        for row in rows:
+            del row["status_generation"], row["id"]
+        if rows:
+            self._connection.execute(_UPDATE, rows)
 
     def touch(self, id_: str) -> None:
         """Count a write to a condition that is computed when it is read."""
@@ -85,8 +102,7 @@ class Resources:
         self._connection.execute(_TABLE.delete().where(_TABLE.c.id == id_, _TABLE.c.deleted_at.is_not(None)))
 
     def purge(self, deleted_before: datetime, limit: int) -> int:
-        old = sa.select(_TABLE.c.id).where(_TABLE.c.deleted_at <= deleted_before).limit(limit)
-        return self._connection.execute(_TABLE.delete().where(_TABLE.c.id.in_(old))).rowcount
+        return self._connection.execute(_PURGE, {"before": deleted_before, "limit": limit}).rowcount
 
     def tombstone(self, key: str) -> str | None:
         return self._connection.scalar(sa.select(tables.tombstone.c.value).where(tables.tombstone.c.name_key == key))
@@ -100,8 +116,10 @@ class Resources:
         self._revision_open = False
 
     def _columns(self, resource: Resource) -> dict[str, Any]:
+        if resource.type not in WORK_TYPES:
+            self.written[resource.id] = resource
         return {name: getattr(resource, name) for name in _FIELDS} | {
-            "applier": asdict(resource.applier),
+            "applier": vars(resource.applier),
             "name_key": resource.key,
             "live_key": None if resource.deleted_at else resource.key,
             "sort_key": sort_key(resource),
@@ -110,8 +128,8 @@ class Resources:
 
     def _open_revision(self) -> int | None:
         if not self._revision_open:
-            self._connection.execute(tables.node.update().values(revision=tables.node.c.revision + 1))
-            self.revision = self._connection.scalar(sa.select(tables.node.c.revision))
+            self._connection.execute(_NEXT_REVISION)
+            self.revision = self._connection.scalar(_REVISION)
             self._revision_open = True
         return self.revision
 

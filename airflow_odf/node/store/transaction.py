@@ -15,6 +15,9 @@ from airflow_odf.node.store.records import Activations, Bindings, Commits, Event
 from airflow_odf.node.store.resources import Resources
 from airflow_odf.settings import Settings
 
+_VERSION = sa.select(tables.node.c.id, tables.node.c.revision)
+_LEADER = sa.select(tables.node.c.leader).where(tables.node.c.lease_expires_at > sa.bindparam("now"))
+
 
 @dataclass
 class CatalogCache:
@@ -43,29 +46,35 @@ class Transaction:
     @property
     def catalog(self) -> Catalog:
         """The live definitions, with this transaction's own changes."""
-        own_revision = self.resources.revision
-        if self._catalog is None or own_revision not in (None, self._catalog.revision):
-            node_id, revision = self.connection.execute(sa.select(tables.node.c.id, tables.node.c.revision)).one()
-            base = self._catalog or self._cache.catalog
-            if base is not None and (base.node_id != node_id or base.revision > revision):
-                base = None
-            if base is None or base.revision != revision:
-                definitions = self.resources.definitions(base.by_id if base else {}, base.revision if base else 0)
-                base = Catalog(definitions, node_id, revision, self.settings.default_account)
-            self._catalog = base
-            # What this transaction changed may yet be rolled back.
-            if own_revision is None:
-                self._cache.catalog = base
+        catalog, own_revision = self._catalog, self.resources.revision
+        if catalog is not None and own_revision not in (None, catalog.revision):
+            written = (catalog.by_id | self.resources.written).values()
+            live = (resource for resource in written if resource.deleted_at is None)
+            catalog = Catalog(live, catalog.node_id, own_revision or 0, catalog.default_account)
+        self._catalog = catalog or self._load_catalog()
         self.resources.seal_revision()
         return self._catalog
 
     def leader(self) -> str | None:
         """The controller whose lease has not expired."""
-        node = tables.node.c
-        return self.connection.scalar(sa.select(node.leader).where(node.lease_expires_at > self.now))
+        leader: str | None = self.connection.scalar(_LEADER, {"now": self.now})
+        return leader
 
     @contextmanager
     def savepoint(self) -> Iterator[None]:
         """Undo the writes made inside if they end in an exception. They must not change a definition."""
         with self.connection.begin_nested():
             yield
+
+    def _load_catalog(self) -> Catalog:
+        node_id, revision = self.connection.execute(_VERSION).one()
+        known = self._cache.catalog
+        if known is None or known.node_id != node_id or known.revision > revision:
+            known = Catalog((), node_id, 0, self.settings.default_account)
+        if known.revision != revision:
+            definitions = self.resources.definitions(known.by_id, known.revision)
+            known = Catalog(definitions, node_id, revision, known.default_account)
+        # What this transaction changed may yet be rolled back.
+        if self.resources.revision is None:
+            self._cache.catalog = known
+        return known
