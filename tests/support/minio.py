@@ -42,13 +42,11 @@ class Minio:
         return f"s3://{self.bucket}/{uuid.uuid4().hex}/"
 
 
-@pytest.fixture(scope="session")
-def minio(tmp_path_factory):
+def start_minio(server, folder):
+    """The process of a `Minio` that is ready. Started again on the same folder, it has the same data."""
     program = shutil.which("minio")
     if program is None:
         missing("minio is not on PATH; conda-forge has it as minio-server")
-    folder, address = tmp_path_factory.mktemp("minio"), f"127.0.0.1:{free_port()}"
-    server = Minio(f"http://{address}")
     environment = {
         "PATH": os.environ["PATH"],
         "HOME": str(folder),
@@ -56,8 +54,8 @@ def minio(tmp_path_factory):
         "MINIO_ROOT_PASSWORD": server.secret_key,
         **dict.fromkeys(("MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"), "off"),
     }
-    command = [program, "server", "--quiet", "--address", address, str(folder / "data")]
-    with (folder / "log").open("w") as log:
+    command = [program, "server", "--quiet", "--address", server.endpoint.removeprefix("http://"), str(folder / "data")]
+    with (folder / "log").open("a") as log:
         process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
 
     def ready():
@@ -69,8 +67,18 @@ def minio(tmp_path_factory):
 
     try:
         eventually(ready, "MinIO to start")
-        server.client.create_bucket(Bucket=server.bucket)
-        yield server
-    finally:
+    except BaseException:
         process.kill()
-        process.wait()
+        raise
+    return process
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    server = Minio(f"http://127.0.0.1:{free_port()}")
+    with start_minio(server, tmp_path_factory.mktemp("minio")) as process:
+        try:
+            server.client.create_bucket(Bucket=server.bucket)
+            yield server
+        finally:
+            process.kill()

@@ -41,9 +41,9 @@ class Postgres:
         self._call("pg_ctl", "start", "--wait", "--log=log", f"--options={options}")
         self.running = True
 
-    def stop(self):
-        """Drops every connection."""
-        self._call("pg_ctl", "stop", "--wait", "--mode=fast")
+    def stop(self, mode="fast"):
+        """Drops every connection. The mode `immediate` is a crash."""
+        self._call("pg_ctl", "stop", "--wait", f"--mode={mode}")
         self.running = False
 
     def url(self, database):
