@@ -10,7 +10,7 @@ from airflow_odf.datasets.times import format_nanos
 
 def block_document(block: Block) -> dict[str, Any]:
     """In ODF's JSON spelling, with its hash."""
-    event = {key: value.hex() if isinstance(value, bytes) else value for key, value in block.event.items()}
+    event = dict(block.event)
     if "newWatermark" in event:
         event["newWatermark"] = format_nanos(event["newWatermark"])
     return {
