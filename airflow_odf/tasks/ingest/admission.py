@@ -146,7 +146,8 @@ def framed(step: sources.BaseRead, body: bytes) -> tuple[sources.BaseRead, bytes
 def _step_for(spec: sources.SourceSpec, content_type: str | None) -> sources.BaseRead:
     header = Message()
     header["Content-Type"] = content_type or "application/octet-stream"
-    media_type, step = header.get_content_type(), spec.read
+    media_type = header.get_content_type()
+    step: sources.BaseRead = spec.read
     packed = media_type in _PACKED and (spec.prepare or isinstance(step, sources.EsriShapefileRead))
     if media_type not in _UNSPECIFIC and not packed:
         if media_type not in _MEDIA_TYPES:

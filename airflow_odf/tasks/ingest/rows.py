@@ -82,7 +82,8 @@ class Reader:
 
         :param types: the columns that earlier files had values in; those of these files are added
         """
-        spills, valueless = [], {}
+        spills: list[Path] = []
+        valueless: Types = {}
         for part in self._joined(parts):
             # A column of whole numbers may yet get fractions, so it is not held to its type.
             rows = self._read(part, {name: kind for name, kind in types.items() if kind != pa.int64()}, True)

@@ -9,6 +9,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from airflow_odf.tasks.ingest.read.csv_syntax import Dialect
+
 TEXT = "kind: Csv, header: true"
 INFERRED = f"{TEXT}, inferSchema: true"
 DECLARED = f"{TEXT}, ddlSchema: [id BIGINT, city STRING, day DATE, price DOUBLE]"
@@ -158,7 +160,6 @@ def test_inference_keeps_as_text_what_a_number_would_change(files, cells):
     [
         ("7", "7.5", [7.0, 7.5]),
         ("7", "007", ["7", "007"]),
-        ("7", "oops", ["7", "oops"]),
         ("", "7", [None, 7]),
         ("true", "1", ["true", "1"]),
     ],
@@ -167,6 +168,13 @@ def test_a_type_that_changes_late_is_inferred_as_if_it_changed_early(files, smal
     column = files.table("a,b\n" + f"x,{early}\n" * 200 + f"x,{late}\n", INFERRED)["b"].to_pylist()
     assert [column[0], column[-1]] == expected
     assert len(column) == 201
+
+
+@pytest.mark.parametrize(("usual", "stray"), [("7", "#DIV/0!"), ("7.5", "(7.5)"), ("2024-01-31", "Total")])
+@pytest.mark.parametrize("before", [3, 200])
+def test_a_stray_value_does_not_turn_a_column_into_text(files, small_blocks, usual, stray, before):
+    content = "a,b\n" + f"x,{usual}\n" * before + f"x,{stray}\n"
+    files.refusal(content, INFERRED, f"line {before + 2}, column 'b'", stray, "read.schema")
 
 
 def test_a_decimal_comma_after_many_dots_is_refused(files, small_blocks):
@@ -191,6 +199,14 @@ def test_a_decimal_comma_after_many_dots_is_refused(files, small_blocks):
 )
 def test_quotes_and_backslashes(files, line, option, value):
     assert files.rows(f"a,b\n{line},1\n", TEXT + option) == [(value, "1")]
+
+
+def test_a_quote_left_open_is_not_searched_again_with_every_block(files, small_blocks, monkeypatch):
+    searched, is_plain = [], Dialect._is_plain
+    monkeypatch.setattr(Dialect, "_is_plain", lambda self, data: searched.append(len(data)) or is_plain(self, data))
+    content = 'a,b\n1,"open\n' + "2,x\n" * 5000
+    files.refusal(content, TEXT, "line 2", "never closed")
+    assert sum(searched) < len(content)
 
 
 def test_a_null_value_leaves_empty_text_empty(files):

@@ -7,6 +7,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from airflow_odf.errors import OdfError
+from airflow_odf.tasks.ingest.read.json_syntax import Chunk
+
 LINES, ARRAY = "kind: NdJson", "kind: Json"
 CLEAN = '{"id": 1, "city": "Zürich"}\n{"id": 2, "city": null}\n'
 
@@ -118,6 +121,30 @@ def test_nesting_is_limited(files, depth, before, after, step):
 @pytest.mark.parametrize("content", ["", "\n", "[]"])
 def test_a_document_without_records_has_no_rows(files, content):
     assert files.rows(content, ARRAY) == []
+
+
+@pytest.mark.parametrize("schema", ["", ", ddlSchema: [n BIGINT, f DOUBLE, s STRING]"], ids=["inferred", "declared"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(f'{{"n": {n}}}' for n in ("1.5", "1e3", '"2"', "true", "[1]", "NaN", '1, "n": 2', 2**63, -(2**63))),
+        *(f'{{"f": {f}}}' for f in ("1e999", "-Infinity", "NaN", "Inf", 2**53 + 1, "0.1234567890123456789")),
+        *(f'{{"s": {s}}}' for s in ("1.10", '"\\ud83d"', '"\\ude00"', '"\\u0000"', '{"a": 1}')),
+        *('{"N": 2}', '{"new": 1}', "{}", '{"n": 2} {"n": 3}', '{"n": 2} null', '{"n": 2},', '{"n":\n{}}'),
+    ],
+)
+def test_the_fast_parser_never_changes_the_result(files, small_blocks, monkeypatch, line, schema):
+    usual = '{"n": 1, "f": 0.5, "s": "x"}\n' * 9
+
+    def result():
+        try:
+            return repr(files.table(f"{usual}{line}\n{usual}", LINES + schema).to_pylist())
+        except OdfError as error:
+            return str(error)
+
+    fast = result()
+    monkeypatch.setattr(Chunk, "quickly", lambda *_: None)
+    assert fast == result()
 
 
 texts = st.text(st.sampled_from('a"\\\n[]{},é😀'), max_size=40)

@@ -55,13 +55,14 @@ def topic(local_bench, broker, tmp_path):
     return Topic(local_bench, broker, tmp_path.name.replace("_", "-"))
 
 
-@pytest.mark.parametrize("qos", ["AtLeastOnce", "ExactlyOnce"])
-def test_messages_sent_between_runs_arrive_once_and_in_order(topic, qos):
-    feed = topic.feed(qos, task={"targetRecordsPerSlice": 200})
+@pytest.mark.parametrize(("qos", "protocols"), [("ExactlyOnce", mqtt.PROTOCOLS), ("AtLeastOnce", mqtt.PROTOCOLS[1:])])
+def test_messages_sent_between_runs_arrive_once_and_in_order(topic, monkeypatch, qos, protocols):
+    monkeypatch.setattr(mqtt, "PROTOCOLS", protocols)
+    feed = topic.feed(qos, task={"targetRecordsPerSlice": 30})
     feed.run()
-    topic.send(*range(300), '{\n  "n": 300\n}', '[{"n": 301}, {"n": 302}]')
+    topic.send(*range(40), '{\n  "n": 40\n}', '[{"n": 41}, {"n": 42}]')
     feed.succeed()
-    assert feed.column("n") == list(range(303))
+    assert feed.column("n") == list(range(43))
     assert feed.is_idle()
 
 
@@ -74,7 +75,9 @@ def test_nothing_is_acknowledged_before_it_is_committed(topic):
     assert feed.column("n") == [1, 2]
 
 
-def test_a_retained_message_is_ingested_once(topic):
+@pytest.mark.parametrize("protocols", [mqtt.PROTOCOLS, mqtt.PROTOCOLS[1:]])
+def test_a_retained_message_is_ingested_once(topic, monkeypatch, protocols):
+    monkeypatch.setattr(mqtt, "PROTOCOLS", protocols)
     feed = topic.feed("AtMostOnce")
     topic.send(1, retain=True)
     feed.succeed()

@@ -41,7 +41,8 @@ def test_an_empty_or_cut_off_snapshot_retracts_nothing(local_bench, content):
 
 @pytest.mark.parametrize("content", ["", "k,v\n"])
 def test_an_empty_first_file_fixes_no_types(local_bench, content):
-    feed = FileFeed(local_bench)
+    query = "preprocess: {kind: Sql, engine: datafusion, query: 'select v * 1 as v from input'}"
+    feed = FileFeed(local_bench, f"{CSV}, {query}")
     assert feed.write(content).succeed()["numRecords"] == 0
     feed.write(FIRST).succeed()
     assert feed.column("v") == [1, 2]

@@ -88,7 +88,7 @@ class Fetch:
 
     def config(self, name: str) -> str | None:
         reference = self.source.spec.config.get(name)
-        return reference and self.context.value(reference)
+        return self.context.value(reference) if reference else None
 
     def render(self, template: str) -> str:
         def lookup(path: str) -> str:

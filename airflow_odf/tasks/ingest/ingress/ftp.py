@@ -68,7 +68,7 @@ def _retrieve(fetch: Fetch, client: ftplib.FTP, path: str, label: str) -> Downlo
         modified = datetime.strptime(client.voidcmd(f"MDTM {path}")[4:18], "%Y%m%d%H%M%S").replace(tzinfo=UTC)
     with suppress(ftplib.error_perm, ValueError):
         size = client.size(path)
-    state = modified and State(LAST_MODIFIED, format_time(modified))
+    state = State(LAST_MODIFIED, format_time(modified)) if modified else None
     if state and state == fetch.previous:
         return None
     if size and size > settings.max_download_size:

@@ -37,7 +37,9 @@ _KEEP_ALIVE = 1800
 _TLS_PORT = 8883
 _MAX_IN_FLIGHT = 65_535
 _UNSUPPORTED_PROTOCOL = 132
+_DISCONNECT = b"\xe0\x00"
 
+PROTOCOLS = (paho.MQTTv5, paho.MQTTv311)
 REJECTED = "airflow-odf/rejected/v1"
 
 
@@ -59,12 +61,13 @@ def _readable(fetch: Fetch, messages: list[paho.MQTTMessage]) -> list[Part]:
 
     def set_aside(message: paho.MQTTMessage, error: Exception) -> None:
         storage, key = context.storage(context.target.storage), hashlib.sha256(message.payload).hexdigest()
-        storage.write(f"{REJECTED}/{key}", message.payload)
+        storage.write(f"{REJECTED}/{key}", bytes(message.payload))
         fetch.warn(f"Set aside a message on '{message.topic}' as {storage.url}{REJECTED}/{key}. {error}")
 
     for message in messages:
         try:
-            path = prepare(write(message.payload, context.scratch), fetch.source, context.settings, context.scratch)
+            path = write(bytes(message.payload), context.scratch)
+            path = prepare(path, fetch.source, context.settings, context.scratch, context.redact)
             step, body = admission.framed(fetch.source.spec.read, path.read_bytes())
         except admission.DATA_FAULTS as error:
             set_aside(message, error)
@@ -99,11 +102,12 @@ class _Session:
         self._inbox: list[paho.MQTTMessage] = []
         self._inbox_size = 0
         self._answers: dict[str, Any] = {}
+        self._protocol = PROTOCOLS[0]
         self._is_resumed = False
         self._last_heard = 0.0
 
     def open(self) -> None:
-        for protocol in (paho.MQTTv5, paho.MQTTv311):
+        for protocol in PROTOCOLS:
             client = self._connect(protocol)
             flags, reason = self._answer("connect")
             if reason != _UNSUPPORTED_PROTOCOL:
@@ -140,6 +144,9 @@ class _Session:
         return messages
 
     def wants(self, message: paho.MQTTMessage) -> bool:
+        # An empty message clears a retained one.
+        if not message.payload:
+            return False
         # MQTT 3 sends a retained message again at each subscription.
         if message.retain and not message.dup and self._is_resumed and self._protocol != paho.MQTTv5:
             return False
@@ -155,11 +162,11 @@ class _Session:
             self._pump()
 
     def close(self) -> None:
-        if self._client and (connection := self._client.socket()):
+        if self._client and isinstance(connection := self._client.socket(), socket.socket):
             # Closing a socket with unread data resets it, which can discard the acknowledgements on their way.
-            with suppress(OSError, AttributeError):
-                connection.settimeout(2)  # type: ignore[union-attr]
-                connection.send(b"\xe0\x00")
+            with suppress(OSError):
+                connection.settimeout(2)
+                connection.send(_DISCONNECT)
                 while connection.recv(2**16):
                     pass
             connection.close()

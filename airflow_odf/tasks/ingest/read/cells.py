@@ -44,8 +44,7 @@ def matching(strings: pa.Array, pattern: str) -> pa.Array:
 
 
 def first(mask: pa.Array) -> int | None:
-    index: int = pc.index(mask, True).as_py()
-    return index if index >= 0 else None
+    return int(pc.index(mask, True).as_py()) if mask.true_count else None
 
 
 def refuse(mask: pa.Array, advice: str = "") -> None:

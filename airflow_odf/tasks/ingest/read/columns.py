@@ -100,6 +100,8 @@ class Column:
             guess = values.Guess(Spelling())
             guess.see(tidy(pa.array([value])))
             return changed_type(where, name, self.field.type, type_name(guess.type), value)
+        if self.origin is Origin.INFERRED and values.is_number(self.field.type):
+            wanted = "number, as most of the column's values are" if not advice else "number"
         if self.origin is Origin.DATASET:
             wanted += ", the type that the dataset has"
         ending = {Origin.INFERRED: " To keep the column as text, declare `read.schema`."}.get(self.origin, "")

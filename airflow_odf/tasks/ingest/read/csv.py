@@ -12,6 +12,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_odf.datasets.parallel import map_ahead
 from airflow_odf.datasets.schemas import TIMESTAMP
 from airflow_odf.resources.sources import CsvRead
 from airflow_odf.tasks.ingest.errors import InvalidSource, UnreadableData
@@ -50,21 +51,23 @@ class _Reader:
     def open(self) -> pa.RecordBatchReader:
         rest = self._all_cells()
         sample = list(islice(rest, 1))
+        if not sample:
+            # Without a declared schema the types would be mere guesses, which a query might fail on.
+            return nothing(self._expected)
+        if self._step.infer_schema and self._expected.declared is None:
+            self._check_first_record(sample[0])
         columns = self._columns(self._all_cells() if self._expected.thorough else sample)
         schema = pa.schema([column.field for column in columns])
-        head = [self._convert(cells, columns, schema) for cells in sample]
-        for cells in sample:
-            self._check_notations(columns)
-            self._check_header(cells, columns)
+        head = self._convert(sample[0], columns, schema)
+        self._check_notations(columns)
+        self._check_header(columns)
         may_widen = self._step.infer_schema and not self._expected.thorough
         tail = (self._convert(cells, columns, schema, may_widen=may_widen) for cells in rest)
-        return pa.RecordBatchReader.from_batches(schema, chain(head, tail))
+        return pa.RecordBatchReader.from_batches(schema, chain([head], tail))
 
     def _all_cells(self) -> Iterator[_Cells]:
-        for piece in self._file.pieces(self._layout.dialect, self._layout.first_line):
-            cells = self._cells(piece)
-            if len(cells.columns[0]):
-                yield cells
+        pieces = self._file.pieces(self._layout.dialect, self._layout.first_line)
+        return (cells for cells in map_ahead(self._cells, pieces, 1) if len(cells.columns[0]))
 
     def _cells(self, piece: Piece) -> _Cells:
         columns = self._layout.dialect.columns(piece, len(self._layout.names))
@@ -173,8 +176,8 @@ class _Reader:
                 "Set `read.decimalSeparator` to ',' for numbers, or to '.' to keep it as text."
             )
 
-    def _check_header(self, cells: _Cells, columns: list[Column]) -> None:
-        """Refuse a header that is a record, and a first record that is a header."""
+    def _check_header(self, columns: list[Column]) -> None:
+        """Refuse a header that is a record, which would be lost."""
         header, spelling = self._layout.header, self._expected.spelling
         if header:
             typed = [
@@ -189,19 +192,24 @@ class _Reader:
                     f"the header at line {header.line:,} looks like a record: {shown(typed[0][1])} is no name. "
                     f"Set `read.header: false`; to drop the line, also set `read.skipRows: {header.line}`."
                 )
-        if not self._step.infer_schema or len(cells.columns[0]) < 3 or len(columns) < 2:
-            return
-        if any(column.origin is not Origin.INFERRED or not values.is_text(column.field.type) for column in columns):
-            return
-        for column, strings in zip(columns, cells.columns, strict=True):
-            guess = values.Guess(spelling)
-            guess.see(strings[1:])
-            top = strings[0].as_py() or "0"
-            if not re.search(r"\d", top) and not values.fits(top, guess.type, spelling):
-                advice = (
-                    "Set `read.skipRows` to drop the lines above the header" if header else "Set `read.header: true`"
-                )
-                raise UnreadableData(
-                    f"{self._where(cells, 0)} looks like a header: {shown(top)} is the only text in column "
-                    f"'{column.field.name}'. {advice}, or declare `read.schema`."
-                )
+
+    def _check_first_record(self, cells: _Cells) -> None:
+        """Refuse a first record that is a header: one that has a word above every column of numbers or times."""
+        words = []
+        for name, strings in zip(self._names, cells.columns, strict=True):
+            guess = values.Guess(self._expected.spelling)
+            guess.see(strings[1:100])
+            if not values.is_text(guess.type):
+                top = (self._without_null_value(strings[:1])[0].as_py() or "").strip()
+                is_value = not re.fullmatch(r"\D+", top) or top.lower() in values.NULL_MARKERS.to_pylist()
+                if is_value or values.fits(top, guess.type, self._expected.spelling):
+                    return
+                words.append((name, top))
+        if words and len(cells.columns[0]) > 2:
+            advice = (
+                "Set `read.skipRows` to drop the lines above it" if self._layout.header else "Set `read.header: true`"
+            )
+            raise UnreadableData(
+                f"{self._where(cells, 0)} looks like a header: {shown(words[0][1])} is the only text in column "
+                f"'{words[0][0]}'. {advice}, or declare `read.schema`."
+            )

@@ -45,7 +45,7 @@ class CsvFile:
         self._path = path
         self._step = step
         self._expected = expected
-        self._declared = expected.declared.names if expected.declared is not None else None
+        self._declared: list[str] | None = expected.declared.names if expected.declared is not None else None
         self._start = 1 + step.skip_rows
         self._quote = _character("quote", step.quote)
         self._separator = _character("separator", step.separator) if "separator" in step.model_fields_set else None
@@ -84,14 +84,7 @@ class CsvFile:
         return chain.from_iterable(map(dialect.rows, self.pieces(dialect, self._start)))
 
     def _sample(self, dialect: Dialect) -> list[Row]:
-        # Line by line, so that only the lines of the sample are checked.
-        lines = (
-            Block(match[0], block.first_line + index)
-            for block in self._blocks(self._start)
-            for index, match in enumerate(re.finditer(rb"[^\n]*\n", block.data))
-        )
-        rows = chain.from_iterable(map(dialect.rows, dialect.pieces(lines)))
-        return list(islice((row for row in rows if not row.is_blank), _SAMPLE_ROWS))
+        return list(islice((row for row in self._rows(dialect) if not row.is_blank), _SAMPLE_ROWS))
 
     def _widths(self, separator: str) -> list[int]:
         for escape in ("", "\\"):

@@ -17,8 +17,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from airflow_odf.settings import MIB
 from airflow_odf.tasks.ingest.errors import UnreadableData
-from airflow_odf.tasks.ingest.read.text import MAX_RECORD_SIZE, Block, too_long
+from airflow_odf.tasks.ingest.read.text import MAX_RECORD_SIZE, Block
 
 
 class Row(NamedTuple):
@@ -48,22 +49,23 @@ class Dialect:
 
     def pieces(self, blocks: Iterable[Block]) -> Iterator[Piece]:
         """Regroup blocks of lines so that no quoted field is split."""
-        rest, line = b"", 1
+        # The start of a record whose quoted field is still open.
+        rest, line = bytearray(), 1
         for block in blocks:
-            data, line = (rest + block.data, line) if rest else block
-            if self._is_plain(data):
-                rest = b""
-                yield Piece(data, line, True)
-                continue
-            end = _end(self._records, data)
-            data, rest = data[:end], data[end:]
-            if data:
-                yield Piece(data, line, self._is_plain(data))
-                line += data.count(b"\n")
-            if rest and not self._open_record.fullmatch(rest):
-                raise self._misquoted(line, "has text after the closing quote of a field")
             if len(rest) > MAX_RECORD_SIZE:
-                raise too_long(line)
+                raise self._misquoted(line, f"opens a quote that is not closed within {MAX_RECORD_SIZE // MIB} MiB")
+            if rest and self.quote.encode() not in block.data:
+                rest += block.data
+                continue
+            data, line = (bytes(rest) + block.data, line) if rest else block
+            end = len(data) if (is_plain := self._is_plain(data)) else _end(self._records, data)
+            data, rest = data[:end], bytearray(data[end:])
+            if data:
+                yield Piece(data, line, is_plain or self._is_plain(data))
+            if rest:
+                line += data.count(b"\n")
+                if not self._open_record.fullmatch(rest):
+                    raise self._misquoted(line, "has text after the closing quote of a field")
         if rest:
             raise self._misquoted(line, "opens a quote that is never closed, so the file may be cut off")
 

@@ -12,6 +12,7 @@ from airflow_odf.tasks.ingest.read import csv, geo, json_syntax, objects, parque
 from airflow_odf.tasks.ingest.read.cells import Spelling
 from airflow_odf.tasks.ingest.read.columns import Expected
 from airflow_odf.tasks.ingest.read.declared import declared_schema
+from airflow_odf.tasks.ingest.read.json_syntax import Chunk, Document
 from airflow_odf.tasks.ingest.time_format import RFC_3339
 
 
@@ -31,7 +32,7 @@ def read(path: Path, step: sources.BaseRead, expected: Expected, scratch: Path) 
         case sources.JsonRead():
             keys = step.sub_path.split(".") if step.sub_path else []
             advice = "Set `read.subPath` to where the array of records is"
-            return objects.read(lambda: json_syntax.Document(path, expected).records(keys, advice), expected)
+            return objects.read(lambda: [Chunk(Document(path, expected).records(keys, advice))], expected)
         case sources.GeoJsonRead():
             return geo.read_collection(path, expected)
         case sources.NdGeoJsonRead():

@@ -21,7 +21,8 @@ from airflow_odf.tasks.ingest import prepare
 from airflow_odf.tasks.ingest.errors import UnreadableData, missing_extra
 from airflow_odf.tasks.ingest.read import json_syntax, objects
 from airflow_odf.tasks.ingest.read.columns import Expected
-from airflow_odf.tasks.ingest.read.json_syntax import Record
+from airflow_odf.tasks.ingest.read.json_syntax import Chunk, Record
+from airflow_odf.tasks.ingest.read.shapes import as_json
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +33,14 @@ def read_collection(path: Path, expected: Expected) -> pa.RecordBatchReader:
     def features() -> Iterator[Record]:
         return json_syntax.Document(path, expected).records(["features"], "GeoJson must be one FeatureCollection")
 
-    return objects.read(lambda: _flattened(features(), expected), expected)
+    return objects.read(lambda: [Chunk(_flattened(features(), expected))], expected)
 
 
 def read_lines(path: Path, expected: Expected) -> pa.RecordBatchReader:
-    return objects.read(lambda: _flattened(json_syntax.lines(path, expected), expected), expected)
+    def chunks() -> Iterator[Chunk]:
+        return (Chunk(_flattened(chunk.records, expected)) for chunk in json_syntax.lines(path, expected))
+
+    return objects.read(chunks, expected)
 
 
 def _flattened(features: Iterable[Record], expected: Expected, unit: str = "line") -> Iterator[Record]:
@@ -51,7 +55,7 @@ def _flattened(features: Iterable[Record], expected: Expected, unit: str = "line
         if GEOMETRY in properties:
             raise UnreadableData(f"{unit} {line:,} has a property named '{GEOMETRY}', which is the shape's column.")
         identity = {"id": feature["id"]} if "id" in feature and "id" in expected.names else {}
-        geometry = feature.get(GEOMETRY) and objects.as_json(feature[GEOMETRY])
+        geometry = feature.get(GEOMETRY) and as_json(feature[GEOMETRY])
         yield Record({**identity, **properties, GEOMETRY: geometry}, line, size)
 
 
@@ -82,7 +86,7 @@ def read_shapefile(path: Path, step: EsriShapefileRead, expected: Expected, scra
             if count != reader.numRecords:
                 raise UnreadableData(f"it has {count:,} shapes for {reader.numRecords:,} records, so it is damaged.")
 
-    return objects.read(lambda: _flattened(features(), expected, "feature"), expected, "feature")
+    return objects.read(lambda: [Chunk(_flattened(features(), expected, "feature"))], expected, "feature")
 
 
 def _unpack(path: Path, step: EsriShapefileRead, expected: Expected, scratch: Path) -> dict[str, Path]:

@@ -10,10 +10,16 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
 from airflow_odf.tasks.ingest.errors import UnreadableData
 from airflow_odf.tasks.ingest.read import text
 from airflow_odf.tasks.ingest.read.cells import shown
 from airflow_odf.tasks.ingest.read.columns import Expected
+
+EXACT_IN_FLOAT = 2**53
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 # Beside blanks, a line may start with a byte-order mark, where files were joined, or RFC 7464's record separator.
@@ -29,6 +35,39 @@ class Record(NamedTuple):
     size: int
 
 
+class Chunk(NamedTuple):
+    """Records that are parsed only if they are iterated.
+
+    :param lines: their text, if it has one on each line
+    """
+
+    records: Iterator[Record]
+    lines: bytes | None = None
+
+    def quickly(self, types: dict[str, pa.DataType]) -> pa.RecordBatch | None:
+        """The records by Arrow's parser, which is much faster, if they are flat and have exactly these types.
+
+        Anything else gives None, and is left to the parser here, which converts more and words the errors.
+        """
+        data = self.lines
+        if not data or not data.startswith(b"{") or (count := data.count(b"\n")) != data.count(b"\n{") + 1:
+            return None
+        try:
+            table = pyarrow.json.read_json(
+                pa.BufferReader(data),
+                pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+                pyarrow.json.ParseOptions(explicit_schema=pa.schema(types), unexpected_field_behavior="error"),
+            )
+            table.validate(full=True)
+        except pa.ArrowException:
+            return None
+        # Beyond this a float may stand for an integer that lost digits, or for a number that overflowed.
+        floats = (column for column in table.columns if pa.types.is_floating(column.type))
+        if len(table) != count or any((pc.max(pc.abs(column)).as_py() or 0) >= EXACT_IN_FLOAT for column in floats):
+            return None
+        return table.combine_chunks().to_batches()[0]
+
+
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
@@ -41,27 +80,30 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(parse_float=Decimal, parse_constant=Decimal, object_pairs_hook=_object)
 
 
-def lines(path: Path, expected: Expected) -> Iterator[Record]:
-    for data, first_line in text.lines(path, expected.encoding):
-        for line, padded in enumerate(data.decode().split("\n"), first_line):
-            if not (source := padded.strip(_LINE_PADDING)):
-                continue
-            try:
-                value, end = _DECODER.raw_decode(source)
-                if end < len(source):
-                    raise json.JSONDecodeError("More follows the record", source, end)
-            except json.JSONDecodeError as error:
-                advice = (
-                    "If the file is one JSON document, set `read.kind` to Json or GeoJson."
-                    if source[0] == "[" or source == "{"
-                    else "Each line must be one whole object; the file may be cut off."
-                )
-                fault = f"{error.msg.removesuffix(' at')} at character {error.colno}"
-                raise UnreadableData(f"line {line:,} is not valid JSON: {fault}. {advice}") from None
-            except (ValueError, ArithmeticError, RecursionError) as error:
-                raise _refused(error, line, expected) from None
-            _check_depth(value, source, line, expected)
-            yield Record(value, line, len(source))
+def lines(path: Path, expected: Expected) -> Iterator[Chunk]:
+    return (Chunk(_records_in(block, expected), block.data) for block in text.lines(path, expected.encoding))
+
+
+def _records_in(block: text.Block, expected: Expected) -> Iterator[Record]:
+    for line, padded in enumerate(block.data.decode().split("\n"), block.first_line):
+        if not (source := padded.strip(_LINE_PADDING)):
+            continue
+        try:
+            value, end = _DECODER.raw_decode(source)
+            if end < len(source):
+                raise json.JSONDecodeError("More follows the record", source, end)
+        except json.JSONDecodeError as error:
+            advice = (
+                "If the file is one JSON document, set `read.kind` to Json or GeoJson."
+                if source[0] == "[" or source == "{"
+                else "Each line must be one whole object; the file may be cut off."
+            )
+            fault = f"{error.msg.removesuffix(' at')} at character {error.colno}"
+            raise UnreadableData(f"line {line:,} is not valid JSON: {fault}. {advice}") from None
+        except (ValueError, ArithmeticError, RecursionError) as error:
+            raise _refused(error, line, expected) from None
+        _check_depth(value, source, line, expected)
+        yield Record(value, line, len(source))
 
 
 class Document:
@@ -95,7 +137,8 @@ class Document:
         if opening != "{":
             found = "an array" if opening == "[" else shown(self._record().value)
             raise self._fault(f"{place} is {found}, not an {'object' if keys else 'array'}. {option}")
-        others, seen = [], False
+        others: list[str] = []
+        seen = False
         for key in self._keys():
             if not keys or key != keys[0]:
                 others = [*others, key][:8]

@@ -44,7 +44,7 @@ class NumberParser:
         if self.mark == "," and not self._is_integer:
             return None
         # Arrow reads 0xFF as an integer, and as -1 if the type is Int8.
-        if self._is_integer and (data := strings.buffers()[2]) and b"x" in data.to_pybytes().lower():
+        if self._is_integer and (b"x" in (data := bytes(strings.buffers()[2] or b"")) or b"X" in data):
             return None
         try:
             # A cast that fails is slow, so a few values go first.

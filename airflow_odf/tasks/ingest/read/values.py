@@ -76,14 +76,22 @@ def refuse_lossy(strings: pa.Array, data_type: pa.DataType) -> None:
         refuse(pc.and_(pc.less(pc.binary_length(strings), 4), pc.utf8_is_alnum(strings)))
     elif is_number(data_type):
         pattern = f"{_CODE}|{_LONG_INTEGER}" if pa.types.is_floating(data_type) else _CODE
-        refuse(pc.match_substring_regex(strings, pattern), "as a number it would lose digits")
+        # Zeros, signs and padding all sort before "1", which spares most values the regular expression.
+        suspects = strings.filter(pc.or_(pc.less(strings, "1"), pc.greater(pc.binary_length(strings), 15)))
+        if pc.match_substring_regex(suspects, pattern).true_count:
+            refuse(pc.match_substring_regex(strings, pattern), "as a number it would lose digits")
 
 
 class Guess:
-    """The narrowest type that holds every value seen so far in one column."""
+    """The narrowest type that holds every value seen so far in one column.
+
+    A few stray values, such as N/A, #DIV/0! or a row of totals, do not make text of a column of numbers or times,
+    since the dataset would keep that type for good. They fail in the parser, which names their line.
+    """
 
     def __init__(self, spelling: Spelling) -> None:
         self._spelling = spelling
+        self._number = "|".join([*map(notation, spelling.decimal_separator or ".,"), NOT_FINITE])
         self._tests: dict[pa.DataType, Callable[[pa.Array], bool]] = {
             pa.bool_(): partial(_all_match, pattern="(?i:true|false)"),
             pa.date32(): partial(self._all_moments, pa.date32(), spelling.date_format, times.DATE),
@@ -91,25 +99,32 @@ class Guess:
             pa.int64(): self._all_integers,
             pa.float64(): self._all_numbers,
         }
-        self._has_values = False
+        self._seen = self._numbers = self._moments = 0
+        self._has_codes = False
 
     @property
     def type(self) -> pa.DataType:
-        return next(iter(self._tests), pa.string()) if self._has_values else pa.string()
+        if self._seen and self._tests:
+            return next(iter(self._tests))
+        if self._numbers * 3 > self._seen * 2 and not self._has_codes:
+            return pa.float64()
+        return TIMESTAMP if self._moments * 3 > self._seen * 2 else pa.string()
 
     @property
     def is_undecided(self) -> bool:
-        return not self._has_values
+        return not self._seen
 
     def see(self, strings: pa.Array) -> None:
-        if not self._tests:
+        values = tidy(strings).drop_null()
+        values = values.filter(pc.invert(pc.is_in(pc.ascii_lower(values), NULL_MARKERS)))
+        if not len(values):
             return
-        values = tidy(pc.unique(strings)).drop_null()
-        # "N/A" among numbers does not make the column text. It fails in the parser, with advice on `nullValue`.
-        values = values.filter(pc.invert(pc.is_in(pc.utf8_lower(values), NULL_MARKERS)))
-        if len(values):
-            self._has_values = True
-            self._tests = {kind: test for kind, test in self._tests.items() if test(values[:16]) and test(values)}
+        self._tests = {kind: test for kind, test in self._tests.items() if test(values[:16]) and test(values)}
+        numbers = values.filter(matching(values, self._number))
+        self._has_codes = self._has_codes or (len(numbers) > 0 and not self._all_numbers(numbers))
+        self._seen += len(values)
+        self._numbers += len(numbers)
+        self._moments += matching(values, times.TIMESTAMP).true_count
 
     def _all_moments(self, data_type: pa.DataType, time_format: str | None, pattern: str, values: pa.Array) -> bool:
         if _all_match(values, pattern):
@@ -123,14 +138,14 @@ class Guess:
         # Without a stated decimal separator, 1,234 is left to the Float64 parser, which weighs the evidence.
         if first(pc.match_substring_regex(values, f"[{mark or '.,'}eE]")) is not None:
             return False
-        return _passes(lambda: (refuse_lossy(values, pa.int64()), NumberParser(pa.int64(), mark)(values)))
+        is_exact = _passes(lambda: refuse_lossy(values, pa.int64()))
+        return is_exact and _passes(lambda: NumberParser(pa.int64(), mark)(values))
 
     def _all_numbers(self, values: pa.Array) -> bool:
-        marks = self._spelling.decimal_separator or ".,"
         # IP addresses pass for numbers with dots between the thousands.
         return (
-            _all_match(values, "|".join([*map(notation, marks), NOT_FINITE]))
-            and (len(marks) == 1 or first(matching(values, r"\d+(?:\.\d+){3}")) is None)
+            _all_match(values, self._number)
+            and (bool(self._spelling.decimal_separator) or first(matching(values, r"\d+(?:\.\d+){3}")) is None)
             and _passes(lambda: refuse_lossy(values, pa.float64()))
         )
 
