@@ -19,7 +19,7 @@ REPORT_KEY = "odf_report"
 REQUEST_KEY = "odf_request"
 
 # The values of a managed Connection are JSON in its password, the one field that Airflow never shows to anyone.
-MANAGED_CONNECTION_TYPE = "odf_values"
+MANAGED_CONNECTION_TYPE = "odfvalues"
 
 STUB_COUNT = 32
 

@@ -157,10 +157,15 @@ class AirflowOrchestrator:
             link = f" [Open the run]({_run_path(request.dag_id, run_id)})" if run_id else ""
             _add_note(run, message[: _MAX_NOTE_LENGTH - len(link)] + link)
             dag_runs.mark_answered(session, request, message, run_id)
-            # Its tasks would only skip. Ending it here takes no worker, and works on a paused DAG too.
-            _end(session, run, DagRunState.SUCCESS)
             if run_id is None and not run.clear_number:
+                _end(session, run, DagRunState.FAILED)
                 run.state = DagRunState.FAILED
+            elif run.state == DagRunState.QUEUED:
+                _end(session, run, DagRunState.SUCCESS)
+            else:
+                # Its tasks would only skip, so those that no worker has been given yet need none.
+                unscheduled = update(TaskInstance).filter_by(dag_id=run.dag_id, run_id=run.run_id, state=None)
+                session.execute(unscheduled.values(state="skipped"))
 
     def announce(self, account: str, name: str, change: DatasetChange) -> None:
         uri = asset_uri(f"{account}/{name}")

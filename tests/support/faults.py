@@ -16,7 +16,7 @@ class Saboteur:
     @hookimpl
     def on_task_instance_running(self, previous_state, task_instance):
         marker = Path(os.environ["AIRFLOW_HOME"], "faults", task_instance.dag_id)
-        if not marker.exists():
+        if not marker.exists() or not task_instance.run_id.startswith("odf__"):
             return
         from airflow_odf.datasets.commit import Commit
 
