@@ -17,6 +17,8 @@ from airflow_odf.tasks.values import Connection, Resolver
 class WorkerResolver(Resolver):
     """For a task, which asks the API server."""
 
+    hides_outages = True
+
     def get_connection(self, conn_id: str) -> Connection | None:
         try:
             return _fields(sdk.Connection.get(conn_id))
@@ -33,6 +35,8 @@ class WorkerResolver(Resolver):
 
 class ServerResolver(Resolver):
     """For the API server and commands, which read Airflow's database themselves."""
+
+    hides_outages = True
 
     def get_connection(self, conn_id: str) -> Connection | None:
         from airflow_odf.provider import internals

@@ -41,6 +41,9 @@ class Connection:
 class Resolver(ABC):
     """Looks values up and remembers the secret ones. A subclass says where connections and variables come from."""
 
+    # Airflow answers "not found" also when its API server, its database or a secrets backend is away.
+    hides_outages = False
+
     def __init__(self) -> None:
         self._secrets: frozenset[str] = frozenset()
 
@@ -117,16 +120,19 @@ class Resolver(ABC):
     def _connection(self, conn_id: str) -> Connection:
         connection = self.get_connection(conn_id)
         if connection is None:
-            raise ValueNotFound(
-                f"there is no Airflow connection '{conn_id}'; create it, or set AIRFLOW_CONN_{conn_id.upper()}"
-            )
+            raise self._absent(f"connection '{conn_id}'", f"AIRFLOW_CONN_{conn_id.upper()}")
         return connection
 
     def _variable(self, key: str) -> str:
         value = self.get_variable(key)
         if value is None:
-            raise ValueNotFound(f"there is no Airflow variable '{key}'; create it, or set AIRFLOW_VAR_{key.upper()}")
+            raise self._absent(f"variable '{key}'", f"AIRFLOW_VAR_{key.upper()}")
         return value
+
+    def _absent(self, what: str, variable: str) -> ValueNotFound:
+        doubt = ". If it exists, Airflow could not look it up just now" if self.hides_outages else ""
+        message = f"there is no Airflow {what}; create it, or set {variable}{doubt}"
+        return ValueNotFound(message, recoverable=self.hides_outages)
 
     def _field(self, pointer: ValuePointer) -> str:
         connection, name = self._connection(pointer.connection or ""), pointer.field or "password"
