@@ -18,6 +18,8 @@ from airflow_odf.node.triggers import MANUAL, DataTrigger, clock_time
 
 State = Literal["Stopped", "Broken", "Paused", "Running", "Waiting", "Idle"]
 
+NO_CONTROLLER = "no controller is running, so nothing starts: it runs in Airflow's API server (`odf doctor` checks it)"
+
 
 @dataclass(frozen=True)
 class Explanation:
@@ -34,9 +36,7 @@ def flow_notes(tx: Transaction, flow: Resource, *, bound: bool) -> list[str]:
     """What concerns all of a flow's targets."""
     notes = []
     if tx.leader() is None:
-        notes.append(
-            "no controller is running, so nothing starts: it runs in Airflow's API server (`odf doctor` checks it)"
-        )
+        notes.append(NO_CONTROLLER)
     if error := flow.conditions.get(RECONCILIATION_ERROR):
         kept = "the latest edit was not applied, and the one before keeps running: " if flow.broken_edit else ""
         notes.append(f"{kept}{error['message']}")

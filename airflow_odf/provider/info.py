@@ -96,5 +96,6 @@ def get_provider_info() -> dict[str, Any]:
                 },
             }
         ],
+        "extra-links": ["airflow_odf.provider.links.DatasetLink", "airflow_odf.provider.links.FlowRunLink"],
         "cli": ["airflow_odf.provider.command.get_cli_commands"],
     }

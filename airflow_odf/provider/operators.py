@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, NoReturn
 from airflow.sdk import BaseOperator
 from airflow.sdk.exceptions import AirflowTaskTerminated
 
+from airflow_odf.provider.links import DatasetLink, FlowRunLink, dataset_of
+
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
@@ -14,10 +16,13 @@ if TYPE_CHECKING:
 class OdfOperator(BaseOperator):
     """Executes the task of its own name from the work order in the DAG run's conf."""
 
+    operator_extra_links = (DatasetLink(), FlowRunLink())
+
     def execute(self, context: Context) -> None:
         # Imported late, to keep the manifest models out of DAG parsing.
         from airflow_odf.provider.worker import run_task
 
+        self.dataset = dataset_of(context["dag_run"].conf, self.task_id)
         run_task(self, context)
 
     def on_kill(self) -> NoReturn:

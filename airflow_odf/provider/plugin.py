@@ -9,12 +9,13 @@ from typing import Any
 
 from airflow.plugins_manager import AirflowPlugin
 
-from airflow_odf.provider import listeners
+from airflow_odf.provider import links, listeners
 
 
 class OdfPlugin(AirflowPlugin):
     name = "odf"
     listeners = [listeners]  # noqa: RUF012
+    external_views = links.external_views()
 
     @cached_property
     def fastapi_apps(self) -> list[dict[str, Any]]:  # type: ignore[override]

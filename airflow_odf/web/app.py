@@ -14,6 +14,7 @@ from airflow_odf.provider.config import load_settings
 from airflow_odf.provider.service import running_controller
 from airflow_odf.web import data, errors, rest
 from airflow_odf.web.limits import SizeLimit
+from airflow_odf.web.pages import routes as pages
 
 log = logging.getLogger(__name__)
 
@@ -38,4 +39,5 @@ def create_app() -> FastAPI:
     app.add_middleware(SizeLimit)
     app.include_router(rest.router)
     app.include_router(data.router)
+    app.include_router(pages.router)
     return app

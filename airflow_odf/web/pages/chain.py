@@ -1,0 +1,162 @@
+"""What a dataset's page shows of its chain. The reads are few, however long the chain is."""
+
+from __future__ import annotations
+
+import json
+import threading
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+from cachetools import TTLCache
+
+from airflow_odf.datasets.blocks import Block
+from airflow_odf.datasets.dataset import Dataset
+from airflow_odf.datasets.errors import StorageError
+from airflow_odf.datasets.evolution import describe, schema_of
+from airflow_odf.datasets.state import ChainState
+from airflow_odf.datasets.storage import Storage
+from airflow_odf.errors import OdfError
+from airflow_odf.node.store.records import Commit
+from airflow_odf.web.pages.view import PAGE_SIZE, Paged, last_page
+
+ROWS_SHOWN = 10
+MAX_BLOCK_READS = 1000
+_MAX_SAMPLES = 48
+_MAX_CELL_LENGTH = 200
+# A slice in remote storage is fetched whole.
+_MAX_FETCHED = 32 * 2**20
+_OPERATIONS = {0: "+A", 1: "-R", 2: "-C", 3: "+C"}
+
+
+class TooCostly(OdfError):
+    """Showing this would take more than a page may ask of storage."""
+
+
+class Rows(NamedTuple):
+    """``problem`` says why there are none to show."""
+
+    columns: Sequence[str] = ()
+    cells: Sequence[Sequence[str | None]] = ()
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Chain:
+    """``growth`` holds times, in nanoseconds, and the number of records at each."""
+
+    state: ChainState
+    columns: list[tuple[str, str]]
+    rows: Rows
+    growth: list[tuple[int, int]]
+    blocks: Paged[Block]
+    # The commit that was under way at the page's newest block, unless it ended there.
+    open_commit: Commit | None
+
+
+class _Bounded(Dataset):
+    """Reads each block once, and gives up on a long walk."""
+
+    def __init__(self, storage: Storage, name: str) -> None:
+        super().__init__(storage, name=name)
+        self._blocks: dict[str, Block | None] = {}
+
+    def find_block(self, block_hash: str) -> Block | None:
+        if block_hash not in self._blocks:
+            if len(self._blocks) >= MAX_BLOCK_READS:
+                raise TooCostly(
+                    f"This takes more than {MAX_BLOCK_READS:,} blocks to work out, which is too many for a page. "
+                    f"`odf tail {self.name}` and `odf log {self.name}` have no such limit."
+                )
+            self._blocks[block_hash] = super().find_block(block_hash)
+        return self._blocks[block_hash]
+
+
+_recent: TTLCache[tuple[object, ...], Chain] = TTLCache(maxsize=16, ttl=300)
+_recent_lock = threading.Lock()
+
+
+def read_chain(storage: Storage, name: str, number: int, commits: Sequence[Commit]) -> Chain | None:
+    """None if there is no chain yet. While the head stays where it is, an open page costs one read a refresh."""
+    dataset = _Bounded(storage, name)
+    head = dataset.head()
+    if head is None:
+        return None
+    key = (storage.url, name, head, number, len(commits))
+    with _recent_lock:
+        chain = _recent.get(key)
+    if chain is None:
+        chain = _read(dataset, dataset.state(head), number, commits)
+        with _recent_lock:
+            _recent[key] = chain
+    return chain
+
+
+def _read(dataset: Dataset, state: ChainState, number: int, commits: Sequence[Commit]) -> Chain:
+    total = state.sequence + 1
+    number = last_page(total, number)
+    newest = dataset.hash_at(state, state.sequence - (number - 1) * PAGE_SIZE)
+    blocks = list(islice(dataset.walk(newest), PAGE_SIZE))
+    fields = schema_of(state.events["SetDataSchema"])["fields"] if state.has_schema else []
+    return Chain(
+        state=state,
+        columns=[(field["name"], describe(field["type"])) for field in fields],
+        growth=_growth(dataset, state),
+        blocks=Paged(blocks, number, blocks[-1].sequence > 0, total),
+        open_commit=_commit_over(dataset, state, blocks[0], commits) if number > 1 else None,
+        # Last, since it alone may use up the reads without harm to the rest.
+        rows=_last_rows(dataset, state),
+    )
+
+
+def _last_rows(dataset: Dataset, state: ChainState) -> Rows:
+    from airflow_odf.datasets.plain import plain_rows
+    from airflow_odf.datasets.reader import read_records
+
+    start = max(state.next_offset - ROWS_SHOWN, 0)
+    try:
+        size = sum(data.size for data in dataset.slices(state, start))
+        if size > _MAX_FETCHED and not dataset.storage.url.startswith("file:"):
+            raise TooCostly(f"The last records are in {size // 2**20:,} MiB of files. Use `odf tail {dataset.name}`.")
+        records = read_records(dataset, state, start=start)
+        rows = [row for batch in records for row in plain_rows(batch)]
+    except StorageError:
+        raise
+    except OdfError as error:
+        return Rows(problem=str(error))
+    names = records.schema.names
+    is_operation = [name == state.vocabulary.op for name in names]
+    return Rows(names, [list(map(_cell, row, is_operation)) for row in reversed(rows)])
+
+
+def _cell(value: Any, is_operation: bool) -> str | None:
+    if value is None:
+        return None
+    if is_operation:
+        return _OPERATIONS.get(value, str(value))
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _MAX_CELL_LENGTH else text[:_MAX_CELL_LENGTH] + "…"
+
+
+def _growth(dataset: Dataset, state: ChainState) -> list[tuple[int, int]]:
+    """Sampled at the blocks that the state points to, whose own states are cached or a short walk away."""
+    marked = sorted(state.trail)
+    evenly = (state.sequence * step // (_MAX_SAMPLES - 1) for step in range(_MAX_SAMPLES))
+    numbers = marked if len(marked) <= _MAX_SAMPLES else sorted({marked[bisect_left(marked, n)] for n in evenly})
+    states = (dataset.state(state.trail[number]) for number in numbers)
+    return [(sample.system_time or 0, sample.next_offset) for sample in states]
+
+
+def _commit_over(dataset: Dataset, state: ChainState, block: Block, commits: Sequence[Commit]) -> Commit | None:
+    """The commit that wrote a block and newer ones too. It is found by halving, since commits are in order."""
+
+    def reaches(head: str | None) -> bool:
+        found = dataset.find_block(head) if head else None
+        return found is not None and found.sequence >= block.sequence and dataset.contains(state, found.hash)
+
+    index = bisect_left(commits, True, key=lambda commit: reaches(commit.new_head))
+    # One run can make several commits, and those are in no order.
+    near = commits[max(index - 2, 0) : index + 3]
+    return next((commit for commit in near if reaches(commit.new_head) and not reaches(commit.old_head)), None)

@@ -1,0 +1,160 @@
+"""The list of datasets, and the page of one."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from airflow_odf.datasets.blocks import DATA_EVENTS, Block
+from airflow_odf.datasets.errors import StorageError
+from airflow_odf.datasets.times import from_datetime
+from airflow_odf.errors import OdfError
+from airflow_odf.node import locations
+from airflow_odf.node.errors import NotFound
+from airflow_odf.node.resource import Resource
+from airflow_odf.node.state import Run, RunTask
+from airflow_odf.node.store.records import Commit
+from airflow_odf.provider.resolvers import ServerResolver
+from airflow_odf.settings import Settings
+from airflow_odf.tasks.order import DatasetLocation
+from airflow_odf.tasks.values import open_storage
+from airflow_odf.web.pages import flows, lineage
+from airflow_odf.web.pages.chain import Chain, read_chain
+from airflow_odf.web.pages.chart import chart
+from airflow_odf.web.pages.view import Page, Paged, View, matches
+
+log = logging.getLogger(__name__)
+
+_STORAGE_TIMEOUT = 5
+
+
+@dataclass
+class Reading:
+    """Carries a page from the store to storage and back, so that no transaction waits for storage."""
+
+    dataset_id: str
+    location: DatasetLocation | None = None
+    commits: Sequence[Commit] = ()
+    chain: Chain | None = None
+    problem: OdfError | None = None
+
+
+class Writer(NamedTuple):
+    run: Run
+    task: RunTask
+    rewrote: bool
+
+
+def datasets_page(view: View, search: str, near: str, number: int) -> Page:
+    catalog, graph = view.catalog, lineage.visible_graph(view)
+    datasets = list(filter(view.knows, catalog.of_type("Dataset")))
+    centre = view.known(near)
+    nearby = {centre.id, *graph.neighbours(centre.id)} if centre else None
+    found = [d for d in datasets if (nearby is None or d.id in nearby) and matches(search, catalog.label(d))]
+    paged = Paged.of(found, number)
+    # A small node has room for all of its lineage, on every page.
+    drawn = graph.among(dataset.id for dataset in (found if len(found) <= lineage.MAX_BOXES else paged.items))
+    context = {
+        "datasets": paged,
+        "any_datasets": bool(datasets),
+        "search": search,
+        "centre": centre,
+        "heads": {head.resource_id: head for head in view.tx.heads.many(d.id for d in paged.items if view.reads(d))},
+        "drawing": lineage.draw(graph, drawn, catalog.by_id),
+        "drawn_in_part": len(found) > lineage.MAX_BOXES,
+    }
+    return Page("datasets.html", context)
+
+
+def locate(view: View, name: str) -> Reading:
+    try:
+        dataset = view.access.find("Dataset", name)
+    except NotFound:
+        dataset = view.access.readable(name)
+    if not view.reads(dataset):
+        return Reading(dataset.id)
+    try:
+        location = locations.dataset_location(view.catalog, view.tx.settings, dataset)
+    except OdfError as error:
+        return Reading(dataset.id, problem=error)
+    return Reading(dataset.id, location, view.tx.commits.of_dataset(dataset.id))
+
+
+def read(reading: Reading, settings: Settings, number: int) -> None:
+    assert reading.location is not None
+    try:
+        storage = open_storage(reading.location.storage, ServerResolver(), settings, timeout=_STORAGE_TIMEOUT)
+    except OdfError as error:
+        reading.problem = StorageError(str(error))
+        return
+    try:
+        reading.chain = read_chain(storage, reading.location.label, number, reading.commits)
+    except OdfError as error:
+        reading.problem = error
+
+
+def dataset_page(view: View, reading: Reading) -> Page:
+    dataset = view.known(reading.dataset_id)
+    if dataset is None:
+        raise NotFound("This dataset has just been deleted.")
+    graph = lineage.visible_graph(view)
+    chain = reading.chain
+    context = {
+        "dataset": dataset,
+        "chain": chain,
+        "problem": reading.problem and _tell(view, dataset, reading.problem),
+        "head": view.tx.heads.of(dataset.id),
+        "targets": flows.targets_of(view, view.tx.bindings.of_target(dataset.id)),
+        "drawing": lineage.draw(graph, graph.around(dataset.id), view.catalog.by_id),
+        "chart": chain and chart(chain.growth, exact=len(chain.growth) > chain.state.sequence),
+        "writers": dict(_writers(view, chain, reading.commits)) if chain else {},
+    }
+    return Page("dataset.html", context)
+
+
+def description(dataset: Resource) -> str:
+    infos = [event for event in dataset.raw_spec.get("metadata", ()) if event["kind"] == "SetInfo"]
+    return str(infos[-1].get("description", "")) if infos else ""
+
+
+def _tell(view: View, dataset: Resource, problem: OdfError) -> str:
+    """A storage error names hosts, buckets and paths, which are not for all who may read the data."""
+    if not isinstance(problem, StorageError):
+        return str(problem)
+    log.warning("The storage of %s cannot be read: %s", dataset.ref, problem)
+    owner = view.access.rights.is_admin(view.visitor.principal)
+    return "Its storage cannot be read just now. " + (str(problem) if owner else "`odf doctor` says why.")
+
+
+def _writers(view: View, chain: Chain, commits: Sequence[Commit]) -> Iterator[tuple[str, Writer]]:
+    """The task that wrote each block on the page, where its run is retained and may be viewed."""
+    # A Reset can end at a block that an earlier commit wrote.
+    ending_at = {commit.new_head: commit for commit in reversed(commits)}
+    writers: dict[Commit, Writer | None] = {}
+    commit = chain.open_commit
+    for block in chain.blocks.items:
+        commit = ending_at.get(block.hash, commit)
+        if commit is None:
+            continue
+        if commit not in writers:
+            writers[commit] = _writer(view, commit)
+        if (writer := writers[commit]) and (not writer.rewrote or _is_rewritten(block, writer)):
+            yield block.hash, writer
+        if block.prev_hash == commit.old_head:
+            commit = None
+
+
+def _writer(view: View, commit: Commit) -> Writer | None:
+    run = view.tx.runs.get(commit.run_id)
+    task = next((task for task in run.tasks if task.id == commit.task_id), None) if run else None
+    if run is None or task is None or not view.sees_run(run):
+        return None
+    return Writer(run, task, bool(task.report and task.report.change and task.report.change.breaking))
+
+
+def _is_rewritten(block: Block, writer: Writer) -> bool:
+    """A rewrite does not record where it forked, and a compaction keeps the times of the blocks that it merges."""
+    is_new = block.system_time >= from_datetime(writer.run.created_at)
+    return is_new or (block.kind in DATA_EVENTS and writer.task.spec["kind"] != "Reset")

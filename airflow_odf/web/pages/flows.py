@@ -1,0 +1,215 @@
+"""The list of flows, and the page of one."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+
+from airflow_odf.node import triggers, why
+from airflow_odf.node.errors import Forbidden
+from airflow_odf.node.linking import RECONCILIATION_ERROR
+from airflow_odf.node.resource import Identity, Resource
+from airflow_odf.node.runs import failed_task
+from airflow_odf.node.state import Binding, Run
+from airflow_odf.resources.auth import Action
+from airflow_odf.resources.schemas import ACCOUNT_TYPES
+from airflow_odf.web.pages import airflow_db
+from airflow_odf.web.pages.view import PAGE_SIZE, Page, Paged, View, matches
+
+# Gravest first. A flow has the health of its gravest target.
+HEALTHS = ("Stopped", "Broken", "Failing", "Running", "Waiting", "Healthy", "Paused")
+_NEEDS_ATTENTION = HEALTHS[:3]
+_OUTCOMES_SHOWN = 10
+
+
+@dataclass
+class Target:
+    """A binding. What takes queries is worked out only for those that get onto the page."""
+
+    view: View
+    binding: Binding
+    health: str
+
+    @property
+    def resource(self) -> Resource:
+        return self.view.catalog.by_id[self.binding.target_id]
+
+    @property
+    def flow(self) -> Resource:
+        return self.view.catalog.by_id[self.binding.flow_id]
+
+    @property
+    def argument(self) -> str:
+        """How the REST API is told this target."""
+        resource = self.resource
+        return resource.name if resource.type in ACCOUNT_TYPES else f"{resource.account}/{resource.name}"
+
+    @cached_property
+    def explanation(self) -> why.Explanation:
+        return why.explain(self.view.tx, self.binding)
+
+    @property
+    def reasons(self) -> list[str]:
+        """An explanation tells of a failure only while its retry waits."""
+        failed = failed_task(self.runs[0]) if self.health == "Failing" and self.runs else None
+        failure = [f"the last run failed: {failed.outcome.message}"] if failed and failed.outcome else []
+        return failure + self.explanation.reasons
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        return self.view.tx.runs.recent(dag_id=self.binding.dag_id, limit=_OUTCOMES_SHOWN)
+
+    @property
+    def actions(self) -> list[str]:
+        return _actions(self.view, self.flow, [self.binding])
+
+
+@dataclass
+class Flow:
+    """``targets`` are those that the visitor may see, gravest first; ``bindings`` are all of them."""
+
+    view: View
+    resource: Resource
+    bindings: list[Binding]
+    targets: list[Target]
+
+    @cached_property
+    def health(self) -> str:
+        healths = [target.health for target in self.targets]
+        if RECONCILIATION_ERROR in self.resource.conditions or not self.bindings:
+            healths.append("Broken")
+        return min(healths, key=HEALTHS.index, default="Healthy")
+
+    @property
+    def breakdown(self) -> Counter[str]:
+        return Counter(target.health for target in self.targets)
+
+    @property
+    def when(self) -> str:
+        enabled = [triggers.describe(trigger) for trigger in self.resource.spec.triggers if trigger.enabled]
+        return "Runs " + (" or ".join(enabled) or "when triggered by hand")
+
+    @cached_property
+    def notes(self) -> list[str]:
+        # Every page has a banner for a missing controller.
+        notes = why.flow_notes(self.view.tx, self.resource, bound=bool(self.bindings))
+        return [note for note in notes if note != why.NO_CONTROLLER]
+
+    @property
+    def next_run_at(self) -> datetime | None:
+        times = [target.binding.next_run_at for target in self.targets[1:]]
+        # Only an explanation knows of a waiting retry.
+        times += [target.explanation.next_run_at for target in self.targets[:1]]
+        return min(filter(None, times), default=None)
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        recent = self.view.tx.runs.recent(flow_id=self.resource.id, limit=_OUTCOMES_SHOWN)
+        return list(filter(self.view.sees_run, recent))
+
+    @property
+    def actions(self) -> list[str]:
+        return _actions(self.view, self.resource, self.bindings)
+
+
+def flows_page(view: View, search: str, health: str, number: int) -> Page:
+    catalog = view.catalog
+    flows = survey(view, list(filter(view.sees, catalog.of_type("Flow"))), view.tx.bindings.all())
+    found = [
+        flow
+        for flow in flows
+        if not search or matches(search, catalog.label(flow.resource), *(t.resource.name for t in flow.targets))
+    ]
+    counts = Counter(flow.health for flow in found)
+    # The rest keep their places, so that a row does not move from under the pointer whenever its flow runs.
+    shown = sorted((flow for flow in found if health in ("", flow.health)), key=lambda flow: _rank(flow.health))
+    context = {
+        "flows": Paged.of(shown, number),
+        "counts": {name: counts[name] for name in HEALTHS if counts[name] or name == health},
+        "any_flows": bool(flows),
+        "search": search,
+        "health": health,
+        "manifest_errors": _manifest_errors(view),
+    }
+    return Page("flows.html", context)
+
+
+def flow_page(view: View, name: str, target: str, search: str, number: int, runs_number: int) -> Page:
+    """With ``target``, the id of a DAG, it shows that binding alone."""
+    resource = view.access.find("Flow", name)
+    (flow,) = survey(view, [resource], view.tx.bindings.of_flow(resource.id))
+    only = next((found for found in flow.targets if found.binding.dag_id == target), None)
+    targets = [only] if only else [t for t in flow.targets if matches(search, view.catalog.label(t.resource))]
+    runs = view.tx.runs.recent(
+        flow_id=resource.id,
+        dag_id=only.binding.dag_id if only else None,
+        limit=PAGE_SIZE + 1,
+        skip=(runs_number - 1) * PAGE_SIZE,
+    )
+    context = {
+        "flow": flow,
+        "only": only,
+        "search": search,
+        "targets": Paged.of(targets, number),
+        "runs": Paged(list(filter(view.sees_run, runs[:PAGE_SIZE])), runs_number, len(runs) > PAGE_SIZE),
+    }
+    return Page("flow.html", context)
+
+
+def survey(view: View, flows: Sequence[Resource], bindings: Sequence[Binding]) -> list[Flow]:
+    all_of: dict[str, list[Binding]] = defaultdict(list)
+    for binding in bindings:
+        all_of[binding.flow_id].append(binding)
+    seen_of: dict[str, list[Target]] = defaultdict(list)
+    for target in targets_of(view, bindings):
+        seen_of[target.binding.flow_id].append(target)
+    return [Flow(view, flow, all_of[flow.id], seen_of[flow.id]) for flow in flows]
+
+
+def targets_of(view: View, bindings: Sequence[Binding]) -> list[Target]:
+    """Those that the visitor may see, gravest first."""
+    seen = list(filter(view.sees_binding, bindings))
+    states = why.states(view.tx, seen)
+    targets = [Target(view, binding, _health(binding, states[binding.dag_id])) for binding in seen]
+    return sorted(targets, key=lambda target: (HEALTHS.index(target.health), target.binding.dag_id))
+
+
+def _health(binding: Binding, state: why.State) -> str:
+    if state in ("Waiting", "Idle") and binding.last_outcomes[:1] == ["Failed"]:
+        return "Failing"
+    return "Healthy" if state == "Idle" else state
+
+
+def _rank(health: str) -> int:
+    return min(HEALTHS.index(health), len(_NEEDS_ATTENTION))
+
+
+def _actions(view: View, flow: Resource, bindings: Sequence[Binding]) -> list[str]:
+    """The buttons that would do something, and that both ODF and Airflow would allow."""
+    try:
+        view.access.rights.require_operator(view.visitor.principal, Action.EDIT, flow)
+    except Forbidden:
+        return []
+    may_trigger, may_pause = (
+        all(view.visitor.may(verb, binding.dag_id) for binding in bindings) for verb in ("trigger", "pause")
+    )
+    unpaused = any(not binding.paused for binding in bindings)
+    offered = {
+        "trigger": may_trigger and unpaused and triggers.keyed(flow.spec.triggers)[triggers.MANUAL].enabled,
+        "pause": may_pause and any(not (binding.paused or binding.stop) for binding in bindings),
+        "resume": may_pause and any(binding.paused or binding.stop for binding in bindings),
+    }
+    return [action for action, possible in offered.items() if possible]
+
+
+def _manifest_errors(view: View) -> list[str]:
+    """They can quote any manifest of the folder, so they are for those who may view all that it holds."""
+    anything = Identity(id="", type="Flow", account=view.catalog.default_account, name="")
+    if not view.access.rights.allows(view.visitor.principal, Action.VIEW, anything):
+        return []
+    errors = airflow_db.manifest_errors(view.tx.settings.folder)
+    applied = (resource for resource in view.catalog.by_id.values() if resource.from_folder)
+    return errors if errors and all(map(view.sees, applied)) else []
