@@ -8,6 +8,7 @@ from http import HTTPStatus
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
+from sqlalchemy import exc
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -37,6 +38,8 @@ _STATUSES: dict[type[OdfError], int] = {
     StorageError: 503,
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "5"}, 503: {"Retry-After": "5"}}
+# Airflow asks its database whether a token was revoked, before any route runs.
+_DATABASE_AWAY = (exc.OperationalError, exc.InterfaceError, exc.TimeoutError)
 
 
 def status_of(error: OdfError) -> int:
@@ -46,7 +49,7 @@ def status_of(error: OdfError) -> int:
 
 
 def install(app: FastAPI) -> None:
-    for class_ in (OdfError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
+    for class_ in (OdfError, HTTPException, RequestValidationError, ClientDisconnect, *_DATABASE_AWAY, Exception):
         app.add_exception_handler(class_, _handle)
 
 
@@ -60,6 +63,8 @@ async def _handle(request: Request, error: Exception) -> Reply:
             return _refusal(Invalid("; ".join(faults) + "."))
         case ClientDisconnect():
             return _refusal(Invalid("The request ended early."))
+        case _ if isinstance(error, _DATABASE_AWAY):
+            return _refusal(StoreUnavailable(f"Cannot use Airflow's database: {getattr(error, 'orig', error)}"))
         case HTTPException(status_code=404):
             return _refusal(NotFound("There is no such route."))
         case HTTPException():
