@@ -133,16 +133,18 @@ def _lossless(array: pa.Array, target: pa.DataType, declared: bool) -> pa.Array 
         return array.cast(target) if declared else None
     if not any(related(source) and related(target) for related in (_is_number, _is_time, pa.types.is_time, _is_binary)):
         return None
-    # 0.1 means 0.1, whichever binary fraction stands for it.
-    by_text = not pa.types.is_integer(target) and _is_number(source) and target != pa.float16()
-    if by_text and not (pa.types.is_integer(source) and pa.types.is_floating(target)):
+    floats = pa.types.is_floating(source) or pa.types.is_floating(target)
+    if _is_number(source) and not floats:
+        # Arrow checks these casts itself, but makes a decimal of an integer only if any integer would fit.
+        widen = pa.types.is_integer(source) and pa.types.is_decimal(target)
+        return (array.cast(pa.decimal128(20)) if widen else array).cast(target)
+    if floats and not pa.types.is_integer(source) and not pa.types.is_integer(target):
+        # 0.1 means 0.1, whichever binary fraction stands for it.
         converted = array.cast(pa.string()).cast(target)
         back = converted.cast(pa.string()).cast(source)
     else:
-        converted = array.cast(target, safe=False)
+        converted = array.cast(target, safe=pa.types.is_integer(target))
         back = converted.cast(source, safe=False)
-        if pa.types.is_integer(target):
-            array.cast(target)
     # Only a NaN is unequal to itself.
     changed = pc.and_(pc.not_equal(array, back), pc.equal(array, array))
     if (row := pc.index(changed, True).as_py()) >= 0:

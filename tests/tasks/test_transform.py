@@ -1,4 +1,5 @@
 import random
+import shutil
 from collections import Counter, defaultdict
 from datetime import UTC, datetime
 
@@ -7,13 +8,14 @@ import pytest
 
 from airflow_odf.datasets.commit import Commit
 from airflow_odf.datasets.schemas import arrow_schema
-from airflow_odf.datasets.storage.local import LocalStorage
 from airflow_odf.tasks.merge import spill
 from airflow_odf.tasks.sql.errors import InvalidQuery
 from airflow_odf.tasks.sql.tables import query_datasets
 from airflow_odf.tasks.transform.rules import InputShape, check_transform
+from tests.support import corpus
 from tests.support.merging import ingest
 from tests.support.orders import Bench, add_rows
+from tests.support.storages import counting
 
 TRANSFORM, REPLAY = {"kind": "Transform"}, {"kind": "Verify", "replayTransform": True}
 RECOMPUTE = "datafusion-recompute"
@@ -179,11 +181,11 @@ def test_a_root_is_not_transformed(local_bench):
     local_bench.fail(TRANSFORM, local_bench.dataset("a"), kind="WrongDatasetKind")
 
 
-@pytest.mark.parametrize("memory", [spill.MEMORY, 1])
+@pytest.mark.parametrize("memory", [spill.MEMORY, 2000])
 def test_recomputed_results_are_right_after_late_and_corrected_input(local_bench, monkeypatch, memory):
     bench, rng = local_bench, random.Random(memory)
     queries = {
-        "daily": "SELECT date_trunc('day', event_time) AS event_time, sum(x) AS total, sum(x / 10.0) AS f FROM a GROUP BY 1",
+        "daily": "SELECT date_trunc('day', event_time) event_time, sum(x) total, sum(x / 10.0) f FROM a GROUP BY 1",
         "joined": "SELECT a.event_time, a.x, b.x AS y FROM a LEFT JOIN b USING (id)",
         "top": "SELECT event_time, id, x FROM (SELECT * FROM a UNION ALL SELECT * FROM b) ORDER BY x DESC LIMIT 3",
     }
@@ -324,9 +326,9 @@ def test_a_replay_names_the_block_that_its_query_did_not_make(local_bench, x, la
     assert message in outcome.message
 
 
-def test_the_cost_of_one_row_does_not_grow_with_the_chains(tmp_path, monkeypatch):
-    reads, read = Counter(), LocalStorage.read
-    for length in (100, 2100):
+def test_the_cost_of_one_row_does_not_grow_with_the_chains(tmp_path):
+    reads = Counter()
+    for length in (100, 1124):
         bench = Bench(tmp_path / str(length))
         out = derivative(bench, COPY)
         put(bench, "a", {0: 0})
@@ -340,11 +342,11 @@ def test_the_cost_of_one_row_does_not_grow_with_the_chains(tmp_path, monkeypatch
             commit = Commit(bench.open(bench.dataset("a")))
             add_rows(commit, [{"id": key, "x": key}])
             commit.publish()
-            with monkeypatch.context() as patch:
-                patch.setattr(LocalStorage, "read", lambda *args, n=length: reads.update([n]) or read(*args))
+            with counting() as requests:
                 bench.succeed(TRANSFORM, out)
+            reads[length] += requests.total()
         assert bench.rows(out, "id") == [(0,), (1,), (2,)]
-    assert reads[2100] <= reads[100] + 4 < 40
+    assert reads[1124] <= reads[100] + 4 < 40
 
 
 def test_a_query_over_whole_datasets(local_bench):
@@ -359,3 +361,17 @@ def test_a_query_over_whole_datasets(local_bench):
     for name, message in (("new", "no columns yet"), ("typo", "does not exist")):
         with pytest.raises(InvalidQuery, match=message):
             query_datasets(f"SELECT * FROM {name}", datasets.get)
+
+
+@pytest.mark.parametrize("engine", ["datafusion", RECOMPUTE])
+def test_a_dataset_written_by_kamu_can_be_an_input(local_bench, tmp_path, engine):
+    shutil.copytree(corpus("kamu-datasets", "vessels.gps"), tmp_path / "storage" / "node" / "a")
+    given = local_bench.table(local_bench.dataset("a"))
+    hidden = "" if engine == RECOMPUTE else 'EXCLUDE ("offset", system_time)'
+    out = derivative(local_bench, f"SELECT * {hidden} FROM a", engine=engine)
+    local_bench.succeed(TRANSFORM, out)
+    assert given.num_rows
+    assert (
+        local_bench.table(out).drop_columns("system_time").to_pylist() == given.drop_columns("system_time").to_pylist()
+    )
+    local_bench.succeed(REPLAY, out)

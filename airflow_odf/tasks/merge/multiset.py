@@ -1,4 +1,4 @@
-"""A dataset as a multiset of rows: its data columns and event time, with no key. Appends add and retractions subtract."""
+"""A dataset as a multiset of rows: data columns and event time, with no key. Appends add, retractions subtract."""
 
 from __future__ import annotations
 
@@ -48,8 +48,8 @@ def difference(
         with by_key(placed, schema.names, scratch) as before, by_key(placed, schema.names, scratch) as after:
             after.extend(numbered(new))
             before.extend(numbered(old))
-            for sides in side_by_side(before, after):
-                gone, come = _cancelled(*sides, columns=schema.names)
+            for left, right in side_by_side(before, after):
+                gone, come = _cancelled(left, right, schema.names)
                 come = come.set_column(len(schema), POSITION, pc.add(come[POSITION], before.num_rows))
                 for rows, code in ((gone, RETRACT), (come, APPEND)):
                     yield rows.append_column(op, pa.repeat(pa.scalar(code, pa.int32()), rows.num_rows))
@@ -72,13 +72,13 @@ def _surviving(
                 adding, rows = adds(batch[op.name]), batch.drop_columns(op.name)
                 added.add(rows.filter(adding))
                 removed.add(rows.filter(pc.invert(adding)))
-            for sides in side_by_side(added, removed):
-                kept, unmatched = _cancelled(*sides, columns=schema.names)
+            for left, right in side_by_side(added, removed):
+                kept, unmatched = _cancelled(left, right, schema.names)
                 if unmatched.num_rows:
                     raise UnmatchedRetraction(
-                        f"The record at offset {unmatched[POSITION][0]} of {dataset.name} retracts a row that was never "
-                        "appended: a retraction must repeat every column of its row, and its event time. If the source "
-                        "sends only keys, reset the dataset and ingest it with the UpsertStream merge strategy."
+                        f"The record at offset {unmatched[POSITION][0]} of {dataset.name} retracts a row that was "
+                        "never appended: a retraction must repeat every column of its row, and its event time. If the "
+                        "source sends only keys, reset the dataset and ingest it with the UpsertStream merge strategy."
                     )
                 yield kept
 

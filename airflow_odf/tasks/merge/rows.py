@@ -29,8 +29,15 @@ def keys_of(rows: pa.Table | pa.RecordBatch, columns: Sequence[str]) -> pa.Array
 
 
 def number_keys(left: pa.Array, right: pa.Array) -> tuple[pa.Array, pa.Array, int]:
-    """Both sides' keys as numbers from 0, and how many different ones there are."""
-    encoded = pa.concat_arrays([left, right]).dictionary_encode(null_encoding="encode")
+    """Both sides' keys as small numbers from 0, and a count that all of these are below. Some may be unused."""
+    keys = pa.concat_arrays([left, right])
+    if pa.types.is_integer(keys.type) and keys.type.bit_width >= 32 and len(keys) and not keys.null_count:
+        least, greatest = pc.min_max(keys).values()
+        # Serial numbers need no hash table.
+        if (count := greatest.as_py() - least.as_py() + 1) <= len(keys):
+            numbers = pc.subtract(keys, least).cast(pa.int32())
+            return numbers[: len(left)], numbers[len(left) :], count
+    encoded = keys.dictionary_encode(null_encoding="encode")
     return encoded.indices[: len(left)], encoded.indices[len(left) :], len(encoded.dictionary)
 
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import tempfile
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from itertools import takewhile
 from pathlib import Path
 
 import pyarrow as pa
@@ -118,6 +121,19 @@ def _buckets(
 def by_key(schema: pa.Schema, key: Sequence[str], scratch: Path | None) -> Iterator[Buckets]:
     with _buckets(schema, lambda rows: spread(keys_of(rows, key), _KEY_BITS), scratch) as buckets:
         yield buckets
+
+
+@contextmanager
+def filling(buckets: Buckets, batches: Iterable[pa.RecordBatch]) -> Iterator[None]:
+    """Add rows in another thread while the body runs. If the body fails, the rest are not read."""
+    abandoned = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        added = pool.submit(buckets.extend, takewhile(lambda _: not abandoned.is_set(), batches))
+        try:
+            yield
+            added.result()
+        finally:
+            abandoned.set()
 
 
 def side_by_side(*sides: Buckets) -> Iterator[list[pa.Table]]:

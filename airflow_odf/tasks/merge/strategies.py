@@ -31,7 +31,16 @@ from airflow_odf.tasks.merge.rows import (
     last_rows,
     number_keys,
 )
-from airflow_odf.tasks.merge.spill import POSITION, by_key, in_order, numbered, side_by_side, with_position
+from airflow_odf.tasks.merge.spill import (
+    POSITION,
+    Buckets,
+    by_key,
+    filling,
+    in_order,
+    numbered,
+    side_by_side,
+    with_position,
+)
 
 Batches = Iterable[pa.RecordBatch]
 
@@ -91,22 +100,24 @@ class Merge:
         stored = pa.schema(self.schema.field(name) for name in self._key) if keys_only else placed
         with by_key(placed, self._key, self.scratch) as new, by_key(stored, self._key, self.scratch) as old:
             # Positions continue the offsets, which are the positions of stored records.
-            new.extend(numbered(rows, self.state.next_offset))
-            if not needs_history():
-                history: Batches = ()
-            elif keys_only:
-                history = stored_keys(self.dataset, self.state, stored)
+            rows = numbered(rows, self.state.next_offset)
+            if isinstance(self.strategy, SnapshotMerge):
+                with filling(old, self._history()):
+                    new.extend(rows)
             else:
-                history = self._history()
-            if new.spilled:
-                old.spill()
-            elif new.num_rows <= _FEW_ROWS and not isinstance(self.strategy, SnapshotMerge):
-                wanted = keys_of(new.held(), self._key)
-                history = (batch.filter(pc.is_in(keys_of(batch, self._key), wanted)) for batch in history)
-            old.extend(history)
+                new.extend(rows)
+                if needs_history():
+                    history = stored_keys(self.dataset, self.state, stored) if keys_only else self._history()
+                    old.extend(self._related(history, new))
             for before, after in side_by_side(old, new):
                 if before.num_rows or after.num_rows:
                     yield from decide(before, after)
+
+    def _related(self, history: Batches, new: Buckets) -> Batches:
+        if new.spilled or new.num_rows > _FEW_ROWS:
+            return history
+        wanted = keys_of(new.held(), self._key)
+        return (batch.filter(pc.is_in(keys_of(batch, self._key), wanted)) for batch in history)
 
     def _history(self) -> Iterator[pa.RecordBatch]:
         batches = read_slices(self.dataset, self.dataset.slices(self.state), self.schema)
@@ -200,8 +211,8 @@ class Merge:
                 if (row := pc.index(differ(first[name], second[name]), True).as_py()) >= 0:
                     key = ", ".join(f"{column} = {first[column][row]}" for column in self._key)
                     raise InvalidKey(
-                        f"Rows {self._row_number(first, row)} and {self._row_number(second, row)} of the input have the "
-                        f"same key ({key[:200]}) but differ in '{name}'. Add columns to `merge.primaryKey`, remove "
+                        f"Rows {self._row_number(first, row)} and {self._row_number(second, row)} of the input have "
+                        f"the same key ({key[:200]}) but differ in '{name}'. Add columns to `merge.primaryKey`, remove "
                         "one row in `preprocess`, or use UpsertStream, in which the last row of a key wins.",
                         kind="DuplicateKey",
                     )

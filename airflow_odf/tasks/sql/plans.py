@@ -40,7 +40,7 @@ def scans(plan: LogicalPlan) -> Iterator[tuple[str, list[str]]]:
     for node in walk(plan):
         if operator(node) == "TableScan":
             scan = node.to_variant()
-            yield scan.fqn()[2], [name for _, name in scan.projection()]  # type: ignore[attr-defined]
+            yield scan.fqn()[2], [name for _, name in scan.projection()]
 
 
 def across_rows(plan: LogicalPlan, tables: Collection[str]) -> str | None:
@@ -80,5 +80,5 @@ def _is_lookup(join: LogicalPlan, reading: list[bool]) -> bool:
     """Whether a join has constants on one side, and keeps none of them that find no match."""
     if all(reading):
         return False
-    kind = str(join.to_variant().join_type())  # type: ignore[attr-defined]
+    kind = str(join.to_variant().join_type())
     return kind == "Inner" or kind.startswith("Left" if reading[0] else "Right")

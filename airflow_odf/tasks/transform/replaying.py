@@ -60,8 +60,8 @@ def _inputs_of(block: Block, before: ChainState, sources: Mapping[str, Opened]) 
         block_hash, offset = reached[did]
         if block_hash is None or not dataset.contains(latest, block_hash):
             raise InputDatasetCompacted(
-                f"the input {location.label} no longer has the block {block_hash} that was read, so this step cannot be "
-                "replayed. Rebuild the derivative, or verify it without `replayTransform`.",
+                f"the input {location.label} no longer has the block {block_hash} that was read, so this step cannot "
+                "be replayed. Rebuild the derivative, or verify it without `replayTransform`.",
                 location,
             )
         state = dataset.state(block_hash)

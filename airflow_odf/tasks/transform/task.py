@@ -114,8 +114,8 @@ def _reason_to_rebuild(target: TargetOrder, commit: Commit, inputs: list[Input],
     for source in rewritten:
         if not allowed and not source.location.rebuilds:
             raise InputDatasetCompacted(
-                f"The input {source.location.label} was compacted, reset or replaced since {target.label} last read it. "
-                + _REBUILD,
+                f"The input {source.location.label} was compacted, reset or replaced since {target.label} last read "
+                f"it. {_REBUILD}",
                 source.location,
             )
     if rewritten:

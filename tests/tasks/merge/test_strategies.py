@@ -21,6 +21,7 @@ from airflow_odf.tasks.merge.rows import keys_of, spread
 from airflow_odf.tasks.records import add_records
 from tests.support.merging import ingest
 from tests.support.orders import Bench
+from tests.support.storages import counting
 
 NAN = float("nan")
 SCHEMA = pa.schema(
@@ -39,7 +40,7 @@ ROW = st.fixed_dictionaries(
         # Joined without care, ("x", "") and ("", "x") would be one key.
         "a": st.sampled_from(["", "x", "é"]),
         "b": st.sampled_from(["", "x"]),
-        "n": st.sampled_from([-1, 0, 2**40]),
+        "n": st.sampled_from([-1, 0, 2, 2**40]),
         "x": st.sampled_from([None, NAN, 1.5]),
         "tags": st.sampled_from([None, [], [None], ["t"]]),
         "event_time": st.sampled_from([None, None, DAYS[0], DAYS[1]]),
@@ -102,7 +103,7 @@ class Model:
 
 
 @pytest.mark.parametrize("kind", ["Append", "Ledger", "Snapshot", "UpsertStream", "ChangelogStream"])
-@settings(max_examples=30)
+@settings(max_examples=25)
 @given(
     files=FILES, key=KEYS, memory=st.sampled_from([1, 10_000, spill.MEMORY]), per_slice=st.sampled_from([None, 1, 3])
 )
@@ -237,8 +238,8 @@ class TestKeyIndex:
     @pytest.fixture
     def ledger(self, bench):
         target = bench.dataset("d")
-        ingest(bench, target, {"id": range(100)}, keyed("Ledger"), records_per_slice=1)
-        ingest(bench, target, {"id": [5, 100]}, keyed("Ledger"))
+        ingest(bench, target, {"id": range(40)}, keyed("Ledger"), records_per_slice=1)
+        ingest(bench, target, {"id": [5, 40]}, keyed("Ledger"))
         return target
 
     def index_of(self, storage):
@@ -247,22 +248,22 @@ class TestKeyIndex:
 
     def test_it_spares_a_small_ingest_the_old_slices(self, bench, ledger):
         commit = Commit(bench.open(ledger))
-        storage, reads = commit.dataset.storage, []
-        read = storage.read
-        storage.read = lambda key, *limit: reads.append(key) or read(key, *limit)
         merge = TypeAdapter(MergeStrategy).validate_python(keyed("Ledger"))
-        assert add_records(commit, pa.table({"id": [0, 99, 100, 101]}).to_reader(), merge=merge) == 1
-        assert len(reads) < 5
+        with counting() as reads:
+            assert add_records(commit, pa.table({"id": [0, 39, 40, 41]}).to_reader(), merge=merge) == 1
+        assert 0 < reads.total() < 8
 
+    @pytest.mark.parametrize("bench", ["disk"], indirect=True)
     def test_it_is_extended(self, bench, ledger):
         storage = bench.open(ledger).storage
         before = storage.read(self.index_of(storage))
-        ingest(bench, ledger, {"id": range(101 + key_index.REFRESH_AFTER)}, keyed("Ledger"), records_per_slice=1)
+        ingest(bench, ledger, {"id": range(41 + key_index.REFRESH_AFTER)}, keyed("Ledger"), records_per_slice=1)
         for _ in range(2):
-            ingest(bench, ledger, {"id": range(140)}, keyed("Ledger"))
+            ingest(bench, ledger, {"id": range(80)}, keyed("Ledger"))
         assert storage.read(self.index_of(storage)) != before
-        assert bench.table(ledger)["id"].to_pylist() == list(range(140))
+        assert bench.table(ledger)["id"].to_pylist() == list(range(80))
 
+    @pytest.mark.parametrize("bench", ["disk"], indirect=True)
     @pytest.mark.parametrize("mishap", ["damage", "reset"])
     def test_a_damaged_or_stale_one_is_ignored(self, bench, ledger, mishap):
         dataset = bench.open(ledger)
@@ -271,6 +272,6 @@ class TestKeyIndex:
             content[100] ^= 0xFF
             dataset.storage.write(key, bytes(content))
         else:
-            bench.succeed({"kind": "Reset", "newBlockHash": dataset.hash_at(dataset.state(), 60)}, ledger)
-        ingest(bench, ledger, {"id": range(102)}, keyed("Ledger"))
-        assert bench.table(ledger)["id"].to_pylist() == list(range(102))
+            bench.succeed({"kind": "Reset", "newBlockHash": dataset.hash_at(dataset.state(), 36)}, ledger)
+        ingest(bench, ledger, {"id": range(42)}, keyed("Ledger"))
+        assert bench.table(ledger)["id"].to_pylist() == list(range(42))

@@ -9,6 +9,7 @@ from airflow_odf.errors import OdfError
 from airflow_odf.tasks.sql.engine import UNREPEATABLE_FUNCTIONS, Query, Table
 from airflow_odf.tasks.sql.errors import InvalidQuery, QueryFailed
 from airflow_odf.tasks.sql.preprocess import preprocess
+from tests.support.records import random_table
 
 SMALL = pa.table({"id": [1, 2, 3], "City": ["Oslo", "Lima", None], "temp.c": [1.5, 20.0, 7.0]})
 
@@ -255,3 +256,12 @@ def test_an_error_of_the_source_passes_through_unchanged():
     with pytest.raises(OdfError, match="cut off") as caught:
         preprocess(steps("SELECT * FROM input"), pa.RecordBatchReader.from_batches(SMALL.schema, batches())).read_all()
     assert (caught.value.kind, caught.value.recoverable) == ("Truncated", True)
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("sql", ["SELECT * FROM t", "SELECT t.* FROM t JOIN t AS u USING (id) ORDER BY id"])
+def test_values_of_any_type_pass_through_unchanged(sql, seed):
+    rows = random_table(random.Random(seed), min_rows=1)[0]
+    rows = rows.append_column("id", pa.arange(0, len(rows)))
+    returned = result(Query(sql, {"t": table(rows)}))
+    assert repr(returned.to_pylist()) == repr(rows.to_pylist())
