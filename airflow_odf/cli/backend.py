@@ -141,4 +141,4 @@ class LocalBackend:
         settings = self._node.settings
         with self._node.store.read() as tx:
             inline = managed_connections(tx.catalog, settings.fernet_keys) if location.secret_key else {}
-        return open_storage(location, Resolver(inline), timeout=settings.network_timeout)
+        return open_storage(location, Resolver(inline), settings)

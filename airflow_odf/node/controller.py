@@ -45,7 +45,7 @@ class Controller:
         self._node = node
         self._woken = threading.Event()
         name = f"{socket.gethostname()}:{os.getpid()}:{uuid.uuid4().hex[:8]}"
-        probes = probes or StorageProbes(resolver_factory)
+        probes = probes or StorageProbes(resolver_factory, node.settings)
         self._leadership = Leadership(name, node.store, orchestrator, probes, self.wake, on_fault)
         self._term: _Term | None = None
         self._renewed_at = node.clock()

@@ -9,11 +9,12 @@ from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
 
 from airflow_odf.datasets.storage import S3Access, Storage, storage_at
+from airflow_odf.settings import Settings
 from airflow_odf.tasks import facts
 from airflow_odf.tasks.facts import DatasetFacts
 from airflow_odf.tasks.order import StorageLocation
 from airflow_odf.tasks.report import DatasetChange
-from airflow_odf.tasks.values import Resolver
+from airflow_odf.tasks.values import Resolver, open_bucket
 
 T = TypeVar("T")
 _TIMEOUT = 15
@@ -34,7 +35,8 @@ class Probes(Protocol):
 
 
 class StorageProbes:
-    def __init__(self, resolver_factory: Callable[[], Resolver]) -> None:
+    def __init__(self, resolver_factory: Callable[[], Resolver], settings: Settings) -> None:
+        self._settings = settings
         self._resolver_factory = resolver_factory
         self._access: dict[tuple[Any, ...], tuple[float, S3Access]] = {}
 
@@ -74,4 +76,4 @@ class StorageProbes:
         if access is None or expires_at < time.monotonic():
             access = self._resolver_factory().s3_access(location, _TIMEOUT)
             self._access[key] = (time.monotonic() + _CREDENTIALS_LIFETIME, access)
-        return storage_at(location.url, access)
+        return open_bucket(location, access, self._settings)
