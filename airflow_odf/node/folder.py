@@ -30,7 +30,10 @@ def propose_folder(tx: Transaction, folder: Path, loaded: Loaded, *, prune: bool
     provenance = Provenance(origin_of(tx.settings, folder), folder)
     default_account = tx.catalog.default_account
     proposal = propose(tx, NODE, default_account, ((document, provenance) for document in loaded.documents))
-    proposal.problems = loaded.problems + proposal.problems
+    applied = {change.new.id for change in proposal.changes}
+    absent = [r for r in tx.catalog.by_id.values() if r.origin == provenance.origin and r.id not in applied]
+    unreadable = loaded.problems + _emptied({folder / resource.file for resource in absent if resource.file})
+    proposal.problems = unreadable + proposal.problems
 
     def key(identity: Identity) -> str:
         return name_key(identity[0], identity[1] or default_account, identity[2])
@@ -38,18 +41,22 @@ def propose_folder(tx: Transaction, folder: Path, loaded: Loaded, *, prune: bool
     errors = [problem for problem in reversed(proposal.problems) if problem.severity == "error"]
     by_key = {key(problem.identity): problem for problem in errors if problem.identity}
     by_file = {problem.path: problem for problem in errors}
-    applied = {change.new.id for change in proposal.changes}
-    absent = [r for r in tx.catalog.by_id.values() if r.origin == provenance.origin and r.id not in applied]
     for resource in absent:
         problem = by_key.get(resource.key) or by_file.get(folder / (resource.file or ""))
         if resource.broken_edit != (message := _brief(problem, folder) if problem else None):
             proposal.broken_edits[resource.id] = message
     # What looks removed may only be in a file that cannot be read, or in a folder that is not mounted.
-    if prune and loaded.documents and not any(problem.severity == "error" for problem in loaded.problems):
+    if prune and loaded.documents and not any(problem.severity == "error" for problem in unreadable):
         named = applied | {document.manifest.headers.id for document in loaded.documents}
         work = (r for r in tx.resources.live_work(provenance.origin) if r.deletion_requested_at is None)
         proposal.removed = [r for r in (*absent, *work) if r.key not in by_key and r.id not in named]
     return proposal
+
+
+def _emptied(files: set[Path]) -> list[Problem]:
+    """A file that is being written in place has no bytes for a moment, which must not delete its resources."""
+    message = "is empty, so its resources stay as they were; to delete them, remove the file"
+    return [Problem(file, 1, message) for file in sorted(files) if file.is_file() and not file.stat().st_size]
 
 
 def _brief(problem: Problem, folder: Path) -> str:
