@@ -161,7 +161,7 @@ class Dispatcher:
 
     def _landed(self, tx: Transaction, task: RunTask) -> bool | None:
         """None until storage has answered. If it cannot, the task counts as failed: running it again is safe."""
-        intent = task.report and task.report.intent
+        intent = task.report.intent if task.report else None
         dataset = tx.catalog.by_id.get(task.target_id or "")
         if intent is None or dataset is None:
             return False

@@ -105,7 +105,9 @@ class Resources:
         return self._connection.execute(_PURGE, {"before": deleted_before, "limit": limit}).rowcount
 
     def tombstone(self, key: str) -> str | None:
-        return self._connection.scalar(sa.select(tables.tombstone.c.value).where(tables.tombstone.c.name_key == key))
+        query = sa.select(tables.tombstone.c.value).where(tables.tombstone.c.name_key == key)
+        value: str | None = self._connection.scalar(query)
+        return value
 
     def set_tombstone(self, key: str, value: str) -> None:
         self._connection.execute(tables.tombstone.delete().where(tables.tombstone.c.name_key == key))
