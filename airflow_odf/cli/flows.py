@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import time
+from contextlib import suppress
 from typing import Any
 
 from airflow_odf.cli.backend import add_backend_options, connect
@@ -33,11 +34,14 @@ def register(subparsers: Subparsers) -> None:
 
 def _trigger(args: argparse.Namespace) -> int:
     from airflow_odf.cli.listing import label
+    from airflow_odf.node.errors import NotFound
 
     caller = connect(args).caller
     activations = caller.trigger(args.flow, args.target)
-    for remark in caller.why(args.flow, activations[0]["target"])["notes"]:
-        note(f"warning: {remark}")
+    # Triggering takes Edit, and this takes View.
+    with suppress(NotFound):
+        for remark in caller.why(args.flow, activations[0]["target"])["notes"]:
+            note(f"warning: {remark}")
     with progress_line() as show:
         while args.wait and (unfinished := [item for item in activations if not item.get("outcome")]):
             show(f"{len(activations) - len(unfinished)} of {len(activations)} runs have finished")

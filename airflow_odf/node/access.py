@@ -38,6 +38,10 @@ class Access:
         owner = self._tx.resources.get(owner_id) if owner_id else None
         return owner is not None and self.sees(owner)
 
+    def sees_or_edits(self, resource: Resource) -> bool:
+        """Edit does not imply View, but whoever may trigger a flow may learn what became of that."""
+        return self.sees(resource) or self._may(Action.EDIT, resource)
+
     def find(self, type_: str, name: str, *, deleted: bool = False) -> Resource:
         return self._find(type_, name, self.sees, deleted=deleted)
 
@@ -48,7 +52,7 @@ class Access:
 
     def operable(self, type_: str, name: str) -> Resource:
         """A Flow to trigger, pause or resume, or a Source to push to."""
-        resource = self._find(type_, name, lambda found: self.sees(found) or self._may(Action.EDIT, found))
+        resource = self._find(type_, name, self.sees_or_edits)
         self.rights.require_operator(self.principal, Action.EDIT, resource)
         return resource
 

@@ -227,7 +227,7 @@ def _binding_document(tx: Transaction, binding: Binding) -> Json:
 def _activation_document(tx: Transaction, access: Access, id_: str) -> Json:
     activation = tx.activations.get(id_) if UUID.fullmatch(id_) else None
     flow = tx.resources.get(activation.flow_id) if activation else None
-    if activation is None or flow is None or not access.sees(flow):
+    if activation is None or flow is None or not access.sees_or_edits(flow):
         raise NotFound("There is no such activation. It ends with its binding, or when its run is purged.")
     run = tx.runs.get(activation.run_id) if activation.run_id else None
     binding = run or tx.bindings.get(activation.dag_id)
