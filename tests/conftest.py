@@ -20,5 +20,6 @@ pytest_plugins = [
     "tests.support.minio",
     "tests.support.postgres",
     "tests.support.orders",
+    "tests.support.api_server",
     "tests.support.reading",
 ]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import AsyncIterator, Generator
+from contextlib import suppress
 from dataclasses import asdict
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
 from fastapi import Header, Path, Request, Response
@@ -151,9 +152,7 @@ async def _relay(chunk: bytes, chunks: Generator[bytes, None, None]) -> AsyncIte
 
 
 def _parse_time(text: str) -> datetime:
-    try:
+    with suppress(ValueError, OverflowError):
         if _RFC_3339.fullmatch(text := text.upper()):
-            return datetime.fromisoformat(text)
-    except ValueError:
-        pass
+            return datetime.fromisoformat(text).astimezone(UTC)
     raise Invalid("The header odf-event-time is not an RFC 3339 time, such as 2026-03-02T09:30:00Z.")
