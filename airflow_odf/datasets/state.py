@@ -40,6 +40,8 @@ class ChainState:
     # Hashes by sequence number: the last STRIDE blocks, the last STRIDE multiples of STRIDE, of STRIDE², and so on.
     # Any ancestor is therefore a few cached states away.
     trail: dict[int, str] = field(default_factory=dict, repr=False)
+    # The block before the newest SetTransform, whose state has the query before that.
+    before_transform: str | None = None
 
     def after(self, block: Block) -> ChainState:
         """The state once ``block`` is appended. It checks nothing: see ``validation``."""
@@ -61,7 +63,10 @@ class ChainState:
             if (expired := block.sequence - span) % span:
                 trail.pop(expired, None)
             span *= STRIDE
-        return ChainState(block.hash, block.sequence, block.system_time, events, source_states, push_sources, trail)
+        before_transform = block.prev_hash if block.kind == "SetTransform" else self.before_transform
+        return ChainState(
+            block.hash, block.sequence, block.system_time, events, source_states, push_sources, trail, before_transform
+        )
 
     @property
     def exists(self) -> bool:

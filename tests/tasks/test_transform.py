@@ -252,6 +252,21 @@ def test_a_changed_query_over_an_input_that_retracts_needs_a_rebuild(local_bench
     assert current(local_bench, "out", "x") == {(20,): 1}
 
 
+def test_a_retraction_that_comes_long_after_the_query_changed_needs_a_rebuild_too(local_bench):
+    put(local_bench, "a", {1: 1})
+    local_bench.succeed(TRANSFORM, derivative(local_bench, COPY))
+    changed = "SELECT op, event_time, id, x * 10 AS x FROM a"
+    for key in (2, 3):
+        put(local_bench, "a", {key: key})
+        local_bench.succeed(TRANSFORM, derivative(local_bench, changed))
+    put(local_bench, "a", {1: 5})
+    local_bench.fail(TRANSFORM, derivative(local_bench, changed), kind="QueryChanged")
+    local_bench.succeed(TRANSFORM, derivative(local_bench, changed, annotations=REBUILD))
+    put(local_bench, "a", {2: 6})
+    local_bench.succeed(TRANSFORM, derivative(local_bench, changed))
+    assert current(local_bench, "out", "x") == {(50,): 1, (60,): 1, (30,): 1}
+
+
 def test_other_inputs_need_a_rebuild_but_another_order_does_not(local_bench):
     put(local_bench, "a", {1: 1})
     put(local_bench, "b", {2: 2})

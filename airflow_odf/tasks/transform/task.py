@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from airflow_odf.datasets.commit import Commit
+from airflow_odf.datasets.state import ChainState
 from airflow_odf.datasets.times import format_nanos
 from airflow_odf.errors import OdfError
 from airflow_odf.resources.annotations import ON_INPUT_REWRITTEN, PER_INCREMENT, per_increment, rebuilds_on_rewrite
@@ -142,11 +143,13 @@ def _reason_to_rebuild(target: TargetOrder, commit: Commit, inputs: list[Input],
 
 
 def _retracts_under_new_query(commit: Commit, inputs: list[Input], event: dict[str, Any]) -> Input | None:
-    """An input that has retractions, if an incremental query is replaced by one that may return other rows."""
-    old = commit.base.transform or {}
-    if old == event or sql_of(event).engine.lower() == RECOMPUTE_ENGINE or not commit.base.next_offset:
+    """An input that has retractions, if an incremental query may return other rows than one that ran before it."""
+    earlier = [] if sql_of(event).engine.lower() == RECOMPUTE_ENGINE else _earlier_queries(commit, event)
+    if not earlier:
         return None
-    retracting = next((source for source in inputs if source.retracts(0)), None)
+    # The records that the present query has read were checked when it read them.
+    edited = commit.base.transform != event
+    retracting = next((source for source in inputs if source.retracts(0 if edited else source.start)), None)
     if retracting is None:
         return None
     tables = {source.state.did: records_table(source.dataset, source.state) for source in inputs}
@@ -157,11 +160,24 @@ def _retracts_under_new_query(commit: Commit, inputs: list[Input], event: dict[s
             sql_of(version).steps, {entry["alias"]: tables[entry["datasetRef"]] for entry in version["inputs"]}
         )
 
-    new = query_of(event)
+    new = query_of(event).fingerprint(without=op)
     try:
-        return None if query_of(old).fingerprint(without=op) == new.fingerprint(without=op) else retracting
+        return None if all(query_of(old).fingerprint(without=op) == new for old in earlier) else retracting
     except InvalidQuery:
         return retracting
+
+
+def _earlier_queries(commit: Commit, event: dict[str, Any]) -> list[dict[str, Any]]:
+    """The other SetTransforms that have read records, and whose rows may still be current."""
+    found, state = [], commit.base
+    while state.transform and any(offset is not None for _, offset in state.consumed.values()):
+        if state.transform != event:
+            found.append(state.transform)
+        # A recomputation leaves only its own rows.
+        if sql_of(state.transform).engine.lower() == RECOMPUTE_ENGINE:
+            break
+        state = commit.dataset.state(state.before_transform) if state.before_transform else ChainState()
+    return found
 
 
 def _execute(
