@@ -121,6 +121,10 @@ def _release(tx: Transaction, run: Run) -> None:
             continue
         if task.report and task.report.change:
             tx.commits.add(task.id, run.id, task.target_id, task.report.change)
+            if not run.local:
+                head = tx.heads.of(task.target_id)
+                head.finished_commits.append(task.report.change)
+                tx.heads.save(head)
         if task.spec["kind"] == "Verify" and (task.outcome.kind == "Success" or task.outcome.recoverable is False):
             head = tx.heads.of(task.target_id)
             head.verified_at, head.verification = task.updated_at, task.outcome

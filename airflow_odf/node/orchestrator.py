@@ -112,7 +112,7 @@ class Orchestrator(Protocol):
         """Note on the request's DAG run what became of it, and link the real run if there is one."""
 
     def announce(self, account: str, name: str, change: DatasetChange) -> None:
-        """Emit the dataset's asset event, unless its latest one already tells of this head."""
+        """Emit asset events for whatever part of this change the dataset's events do not tell of yet."""
 
     def publish_values(self, connections: Mapping[str, Mapping[str, str]]) -> None:
         """Make the managed Connections exactly these: conn id to the keys and values of its extra."""

@@ -15,7 +15,7 @@ from airflow_odf.node.principal import Principal
 from airflow_odf.node.resource import Identity
 from airflow_odf.resources.manifest import SPEC_TYPES
 from airflow_odf.resources.tasks import TaskSpec
-from airflow_odf.tasks.report import OutcomeKind, TaskOutcome, TaskReport
+from airflow_odf.tasks.report import DatasetChange, OutcomeKind, TaskOutcome, TaskReport
 
 DAG_RUN_PREFIX = "odf__"
 
@@ -224,6 +224,8 @@ class Head(State):
     announced_head: str | None = None
     announced_offset: int | None = None
     announced_rewrites: int = 0
+    # The commits of finished runs, until it is certain that each has its asset event.
+    finished_commits: list[DatasetChange] = Field(default_factory=list)
 
     verified_at: datetime | None = None
     verification: TaskOutcome | None = None

@@ -50,7 +50,8 @@ class Watcher:
             hinted = [id_ for id_ in stale if id_ not in tx.catalog.by_id or self._has_room(tx, id_)]
             for resource_id, head in self._records(tx, self._take_turns(tx)).items():
                 if resource_id not in hinted and self._has_room(tx, resource_id):
-                    self._read(tx, head, lazy=head.observed and not head.error and not heads.unannounced(head))
+                    owing = head.finished_commits or heads.unannounced(head)
+                    self._read(tx, head, lazy=head.observed and not head.error and not owing)
         if hinted:
             with self._leadership.write() as tx:
                 for resource_id, head in self._records(tx, hinted).items():
@@ -77,11 +78,12 @@ class Watcher:
                     self._record(tx, resource, head, news[resource_id], writers.get(resource_id))
                     recorded.append((resource, head))
             heads.learn_dids(tx, {head.resource_id: head.did for _, head in recorded if head.did})
-        # While a run holds a dataset, or just after, its task may be about to tell of the commit itself.
         for resource, head in recorded:
-            if resource.id not in writers and not head.stale and head.head != head.announced_head:
+            # While a run holds a dataset, or just after, its task may be about to tell of the commit itself.
+            at_rest = resource.id not in writers and not head.stale and not head.error
+            if head.finished_commits or (at_rest and head.head != head.announced_head):
                 with self._leadership.contained(f"emit the asset event of {resource.ref}"):
-                    self._announce(resource, head)
+                    self._announce(resource, head, at_rest=at_rest)
 
     def _record(self, tx: Transaction, resource: Resource, head: Head, read: _Read, writer: str | None) -> None:
         before = head.model_copy()
@@ -97,13 +99,18 @@ class Watcher:
             tx.heads.save(head)
             tx.bindings.wake(self._watchers.get(resource.id, ()), tx.now)
 
-    def _announce(self, dataset: Resource, seen: Head) -> None:
+    def _announce(self, dataset: Resource, seen: Head, *, at_rest: bool) -> None:
         """Airflow has emitted the event of a task that succeeded, and then this emits none."""
-        if change := heads.unannounced(seen):
+        changes = list(seen.finished_commits)
+        if at_rest and (rest := heads.unannounced(seen)) and rest not in changes:
+            changes.append(rest)
+        for change in changes:
             self._leadership.orchestrator.announce(dataset.account, dataset.name, change)
         with self._leadership.write() as tx:
             if head := tx.heads.get(dataset.id):
-                heads.mark_announced(head, seen)
+                head.finished_commits = [change for change in head.finished_commits if change not in changes]
+                if at_rest:
+                    heads.mark_announced(head, seen)
                 tx.heads.save(head)
 
     def _read(self, tx: Transaction, head: Head, *, lazy: bool) -> None:

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Collection, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
 from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import quote, urlsplit
 
 from airflow.configuration import conf as airflow_conf
 from cryptography.fernet import InvalidToken
+from pydantic import ValidationError
 from sqlalchemy import and_, func, select, update
 from sqlalchemy.orm import Session
 
 from airflow_odf.errors import OdfError
+from airflow_odf.node.announcing import missing_events
 from airflow_odf.node.orchestrator import DagState, RunRequest, RunState
 from airflow_odf.provider import dag_runs
 from airflow_odf.provider.dag_runs import RunKey, batches
@@ -174,9 +176,8 @@ class AirflowOrchestrator:
             asset = session.scalar(select(AssetModel).filter_by(name=uri, uri=uri))
             if asset is None:
                 return
-            latest = select(AssetEvent.extra).filter_by(asset_id=asset.id).order_by(AssetEvent.timestamp.desc())
-            if (session.scalar(latest.limit(1)) or {}).get("newHead") != change.new_head:
-                asset_manager.register_asset_change(asset=asset, extra=change.to_json(), session=session)
+            for missing in missing_events(change, _asset_events(session, asset.id)):
+                asset_manager.register_asset_change(asset=asset, extra=missing.to_json(), session=session)
 
     def publish_values(self, connections: Mapping[str, Mapping[str, str]]) -> None:
         with _session() as session:
@@ -200,6 +201,18 @@ class AirflowOrchestrator:
 
     def count(self, name: str, tags: Mapping[str, str] | None = None) -> None:
         stats.incr(f"odf.{name}", tags=dict(tags or {}))
+
+
+def _asset_events(session: Session, asset_id: int) -> Iterator[DatasetChange]:
+    """Newest first, in growing pages, since the first few are nearly always enough."""
+    newest = select(AssetEvent.extra).filter_by(asset_id=asset_id).order_by(AssetEvent.timestamp.desc())
+    read = 0
+    while page := session.scalars(newest.offset(read).limit(read + 4)).all():
+        read += len(page)
+        for extra in page:
+            # People can make an event by hand, with any extra.
+            with suppress(ValidationError):
+                yield DatasetChange.model_validate(extra)
 
 
 def _password(connection: Connection) -> str | None:
