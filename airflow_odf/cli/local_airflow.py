@@ -186,6 +186,7 @@ class LocalAirflow:
                 "execution_api_server_url": f"{self.url}/execution/",
             },
             "api": {"host": HOST, "port": str(self.port), "base_url": self.url, "workers": "1"},
+            "workers": {"execution_api_timeout": "60"},
             "dag_processor": {
                 "dag_bundle_config_list": json.dumps(BUNDLES),
                 "dag_bundle_storage_path": path("bundles"),
@@ -197,6 +198,8 @@ class LocalAirflow:
         with requests.Session() as session:
             session.trust_env = False
             try:
+                # The API that workers use takes seconds to build itself, which it does at its first request.
+                session.get(f"{self.url}/execution/health", timeout=60)
                 health = session.get(f"{self.url}/api/v2/monitor/health", timeout=10).json()
             except requests.RequestException:
                 return False

@@ -85,7 +85,7 @@ class OdfActivationsTrigger(BaseTrigger):
     """Fires when each of some manual activations has its final outcome. Airflow stores its path, so that stays."""
 
     def __init__(self, ids: list[str], conn_id: str, poll_interval: float) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.ids = ids
         self.conn_id = conn_id
         self.poll_interval = poll_interval

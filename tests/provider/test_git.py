@@ -1,4 +1,4 @@
-"""The manifest folder in Airflow's git bundle."""
+"""The manifest folder in Airflow's git bundle, on an Airflow whose Postgres also holds the store."""
 
 import json
 import shutil
@@ -10,7 +10,7 @@ from tests.support import missing
 from tests.support.airflow import running_airflow, write_atomically
 
 
-def test_pushed_manifests_and_their_data_are_applied_and_run(tmp_path):
+def test_pushed_manifests_and_their_data_are_applied_and_run(tmp_path, postgres):
     if not shutil.which("git"):
         missing("git is not installed")
     repo = tmp_path / "repo"
@@ -39,6 +39,7 @@ def test_pushed_manifests_and_their_data_are_applied_and_run(tmp_path):
     ]
     config = {
         "dag_processor": {"dag_bundle_config_list": json.dumps(bundles)},
+        "database": {"sql_alchemy_conn": postgres.new_database()},
         "odf": {"folder_bundle": "repo", "folder": "pipelines"},
     }
     with running_airflow(tmp_path / "home", config) as airflow:

@@ -2,7 +2,7 @@
 
 Tests share it, so each names its manifests and files with the `unique` fixture and looks only at its own. To keep one
 running between sessions, start `python -m tests.support.airflow HOME` and set `ODF_TEST_AIRFLOW_HOME=HOME`; it must be
-restarted to pick up changes to the package's code.
+restarted to pick up changes to the package's code. It is on SQLite, unless `ODF_TEST_AIRFLOW_POSTGRES=1`.
 """
 
 import configparser
@@ -31,12 +31,12 @@ from tests.support import eventually, free_port
 USERS = {"admin": "admin", "viewer": "viewer", "alice": "user", "bob": "user"}
 TIMEOUT = float(os.environ.get("ODF_TEST_AIRFLOW_TIMEOUT", 240))
 
-# Prompt where tests wait, and idle otherwise: a file is parsed again only when it changes.
+# Prompt where tests wait, and idle otherwise: a file that has not changed is seldom parsed again.
 CONFIG = {
     "dag_processor": {
         "dag_bundle_config_list": json.dumps([{**bundle, "kwargs": {"refresh_interval": 1}} for bundle in BUNDLES]),
         "bundle_refresh_check_interval": "1",
-        "min_file_process_interval": "3600",
+        "min_file_process_interval": "180",
     },
     "scheduler": {"scheduler_idle_sleep_time": "0.5"},
     "workers": {"min_heartbeat_interval": "2"},
@@ -237,12 +237,15 @@ def running_airflow(home, config=None):
 
 
 @pytest.fixture(scope="session")
-def airflow(tmp_path_factory):
+def airflow(request, tmp_path_factory):
     if home := os.environ.get("ODF_TEST_AIRFLOW_HOME"):
         yield Airflow(home)
-    else:
-        with running_airflow(tmp_path_factory.mktemp("airflow")) as started:
-            yield started
+        return
+    config = {}
+    if os.environ.get("ODF_TEST_AIRFLOW_POSTGRES"):
+        config["database"] = {"sql_alchemy_conn": request.getfixturevalue("postgres").new_database()}
+    with running_airflow(tmp_path_factory.mktemp("airflow"), config) as started:
+        yield started
 
 
 def unique_name():
