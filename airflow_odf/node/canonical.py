@@ -37,7 +37,7 @@ def document(tx: Transaction, resource: Resource) -> dict[str, Any]:
         "name": resource.name,
         "labels": resource.labels,
         "annotations": resource.annotations,
-        "ownerReferences": [_linked(tx, owner, resource) or owner.to_json() for owner in resource.owners] or None,
+        "ownerReferences": linked_owners(tx, resource) or None,
         "generation": resource.generation,
         "statusGeneration": resource.status_generation,
         "createdAt": resource.created_at,
@@ -52,8 +52,28 @@ def document(tx: Transaction, resource: Resource) -> dict[str, Any]:
         "reconciledAt": resource.reconciled_at,
         "conditions": conditions,
     }
-    spec = _spec(tx, resource)
+    spec = linked_spec(tx, resource)
     return {"$schema": schema_url(resource.type), "headers": wire(headers), "spec": spec, "status": wire(status)}
+
+
+def linked_owners(tx: Transaction, resource: Resource) -> list[Any]:
+    return [_linked(tx, owner, resource) or owner.to_json() for owner in resource.owners]
+
+
+def linked_spec(tx: Transaction, resource: Resource) -> dict[str, Any]:
+    spec: dict[str, Any] = resource.spec.to_json()
+    # A Subject's wire form is flat, so the reference inside it has no place of its own.
+    flattened = set()
+    for path, value in walk(resource.spec):
+        ref = value.ref if isinstance(value, Subject) else value
+        if isinstance(value, Subject):
+            flattened.add((*path, "ref"))
+        if isinstance(ref, ResourceRef) and path not in flattened and (linked := _linked(tx, ref, resource)):
+            parent: Any = spec
+            for step in path[:-1]:
+                parent = parent[step]
+            parent[path[-1]] = {"kind": value.kind, **linked} if isinstance(value, Subject) else linked
+    return spec | ({"did": resource.did} if resource.did else {})
 
 
 def wire(fields: dict[str, Any]) -> dict[str, Any]:
@@ -149,19 +169,3 @@ def _linked(tx: Transaction, ref: ResourceRef, holder: Resource) -> dict[str, An
     if found is None:
         return account_handle(tx.catalog, ref.name.lower()) if ref.name and is_implicit(ref) else None
     return handle(tx.catalog, found) | ({"path": ref.path} if isinstance(ref, ValueRef) else {})
-
-
-def _spec(tx: Transaction, resource: Resource) -> dict[str, Any]:
-    spec: dict[str, Any] = resource.spec.to_json()
-    # A Subject's wire form is flat, so the reference inside it has no place of its own.
-    flattened = set()
-    for path, value in walk(resource.spec):
-        ref = value.ref if isinstance(value, Subject) else value
-        if isinstance(value, Subject):
-            flattened.add((*path, "ref"))
-        if isinstance(ref, ResourceRef) and path not in flattened and (linked := _linked(tx, ref, resource)):
-            parent: Any = spec
-            for step in path[:-1]:
-                parent = parent[step]
-            parent[path[-1]] = {"kind": value.kind, **linked} if isinstance(value, Subject) else linked
-    return spec | ({"did": resource.did} if resource.did else {})

@@ -61,7 +61,9 @@ def feeds(tx: Transaction, flow: Resource, target: Resource, trigger: FlowTrigge
                 # The consumer that is furthest behind speaks for all.
                 backlog = max((b for b in (backlog, other.backlog) if b is not None), default=None)
                 own, rebuilds = own and other.drained_by_flow, rebuilds or other.rebuilds
-            by_producer[producer.id] = Feed(producer.id, head.mark, backlog, own, rebuilds, head.lineage)
+            # One that is deleted and comes back with its id counts from zero again.
+            key = f"{producer.id}@{producer.created_at.timestamp()}"
+            by_producer[producer.id] = Feed(key, head.mark, backlog, own, rebuilds, head.lineage)
     return list(by_producer.values())
 
 

@@ -13,6 +13,7 @@ from typing import Literal
 from airflow_odf.errors import OdfError
 from airflow_odf.node import acceptance, linking, secrets
 from airflow_odf.node.authorization import authorizer
+from airflow_odf.node.canonical import linked_owners, linked_spec
 from airflow_odf.node.catalog import Catalog
 from airflow_odf.node.errors import Conflict, Forbidden, Invalid
 from airflow_odf.node.principal import Principal
@@ -82,7 +83,7 @@ class Proposal:
     def holds_for(self, catalog: Catalog) -> bool:
         """Whether it would come out the same now. The catalog cannot tell that of runs and tasks."""
         return catalog.outline == self.catalog.outline and all(
-            change.new.type not in WORK_TYPES and _is_same(change.old, catalog.by_id.get(change.new.id))
+            change.new.type not in WORK_TYPES and change.old == catalog.by_id.get(change.new.id)
             for change in self.changes
             if change.writes
         )
@@ -141,7 +142,8 @@ class _Proposer:
 
     def _change(self, document: Document, provenance: Provenance) -> Change:
         blank = self._blank(document.manifest, provenance)
-        old = self._existing(blank, by_id=document.manifest.headers.id is not None)
+        by_id = document.manifest.headers.id is not None
+        old = self._existing(blank, by_id=by_id)
         acceptance.check_rights(self._rights, self._principal, blank, old)
         new = self._with_content(old or blank, document.manifest).evolve(
             origin=provenance.origin, file=provenance.file(document), applier=self._principal, broken_edit=None
@@ -150,12 +152,14 @@ class _Proposer:
             if new.type in WORK_TYPES and self._has_run(new):
                 return Change(document, new, new)
             return Change(document, new.evolve(location=self._location(new)), None)
-        if _differs(new, old):
+        if self._is_respelt(new, old, by_id=by_id):
+            new = new.evolve(raw_spec=old.raw_spec, owner_references=old.owner_references)
+        if any(getattr(new, name) != getattr(old, name) for name in _CONTENT):
             if old.from_folder and not new.from_folder:
                 raise Conflict(f"{old.ref} comes from {old.file} in the manifest folder, which wins. Edit it there.")
             return Change(document, new.evolve(generation=old.generation + 1), old)
         if _takes_over(provenance.origin, old):
-            return Change(document, new.evolve(raw_spec=old.raw_spec), old)
+            return Change(document, new, old)
         relinked = new.pins != old.pins and not old.from_folder and old.type not in WORK_TYPES
         return Change(document, old.evolve(pins=new.pins, applier=self._principal) if relinked else old, old)
 
@@ -213,6 +217,13 @@ class _Proposer:
             raise Conflict(f"This id is that of {found.ref}, which has already run. Remove `id`.")
         return None if found is None or found.deleted_at else found
 
+    def _is_respelt(self, new: Resource, old: Resource, *, by_id: bool) -> bool:
+        """Whether it says the same in other words: with a default written out, or as the node's own output."""
+        same_owners = new.owner_references == old.owner_references
+        if same_owners and (new.raw_spec == old.raw_spec or new.spec.model_dump() == old.spec.model_dump()):
+            return True
+        return by_id and all(form(self._tx, new) == form(self._tx, old) for form in (linked_spec, linked_owners))
+
     def _has_run(self, work: Resource) -> bool:
         digest = self._tx.resources.tombstone(work.key)
         if digest not in (None, work_digest(work)):
@@ -255,17 +266,6 @@ class _Proposer:
         self._proposal.refusals.append(error)
 
 
-def _differs(new: Resource, old: Resource) -> bool:
-    if new.raw_spec != old.raw_spec and new.spec.model_dump() == old.spec.model_dump():
-        # A default that is written out equals one that is left out.
-        new = new.evolve(raw_spec=old.raw_spec)
-    return any(getattr(new, name) != getattr(old, name) for name in _CONTENT)
-
-
 def _takes_over(origin: str, old: Resource) -> bool:
     """Whether saying the same again makes a resource this origin's. Only a folder does, and not from the node's own."""
     return old.type not in WORK_TYPES and origin != API and (old.origin != FOLDER or origin == FOLDER)
-
-
-def _is_same(before: Resource | None, now: Resource | None) -> bool:
-    return before is now or before == now

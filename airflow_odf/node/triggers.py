@@ -165,15 +165,15 @@ def _tick(trigger: ScheduleTrigger | IntervalTrigger, state: TriggerState, now: 
 def _batch(
     trigger: DataTrigger, state: TriggerState, feeds: Sequence[Feed], dag_id: str, now: datetime
 ) -> tuple[list[Feed], Verdict]:
-    """The feeds with news, if there is enough of it or it has waited long enough."""
-    for feed in feeds:
-        state.cursors[feed.key] = _cursor(feed, state.cursors.get(feed.key))
+    """The feeds whose news wakes the binding, if there is enough of it or it has waited long enough."""
+    state.cursors = {feed.key: _cursor(feed, state.cursors.get(feed.key)) for feed in feeds}
     news = [feed for feed in feeds if _moved(feed, state.cursors[feed.key])]
     idle = Verdict("no new records in the source" if isinstance(trigger, SourceTrigger) else "no new input")
     if not news:
         state.waiting_since = None
         return [], idle
-    if all(feed.lineage.count(dag_id) > MAX_SELF_WAKES for feed in news):
+    waking = [feed for feed in news if feed.lineage.count(dag_id) <= MAX_SELF_WAKES]
+    if not waking:
         return [], Verdict("the only new data follows from this flow's own runs, which may not wake it forever")
 
     state.waiting_since = state.waiting_since or now
@@ -181,7 +181,7 @@ def _batch(
     wanted, patience = trigger.min_records_to_await, trigger.max_await_interval
     deadline = None if patience is None else later(state.waiting_since, patience)
     if (records >= wanted if wanted is not None else deadline is None) or (deadline and now >= deadline):
-        return news, idle
+        return waking, idle
     words = f"{records:,} of {wanted:,} records" if wanted is not None else f"{records:,} new records"
     return [], Verdict(f"{words}, runs by {clock_time(deadline, now)} at the latest" if deadline else words, deadline)
 

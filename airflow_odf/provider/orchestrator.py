@@ -145,7 +145,7 @@ class AirflowOrchestrator:
                 elif instance.state == "upstream_failed":
                     instance.state = "skipped"
             run.state = DagRunState.SUCCESS
-            _add_note(run, "A worker died after its task's work was done, so the ODF controller marked it successful.")
+            _add_note(run, "The run's work was done all the same, so the ODF controller marked it successful.")
 
     def requests(self) -> Collection[RunRequest]:
         with _session() as session:
