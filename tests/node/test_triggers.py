@@ -243,6 +243,17 @@ def test_a_new_input_that_has_data_wakes_the_derivative(world):
     assert world.rows("daily") == 4
 
 
+def test_an_input_that_is_deleted_and_comes_back_with_its_id_is_followed_again(world):
+    raw = root("raw", id="00000000-0000-4000-8000-000000000001")
+    world.start(raw, derivative("daily", "raw"), follower())
+    feed(world, 1)
+    feed(world, 2)
+    world.api.delete("Dataset", "raw")
+    world.start(raw)
+    feed(world, 4)
+    assert world.rows("daily") == 7
+
+
 def test_inputs_updated_can_watch_another_dataset_than_the_flow_s_target(world):
     watching = trigger("InputsUpdated", target="Dataset:daily")
     world.start(root("raw"), root("other"), derivative("daily", "raw"), flow("check", "other", [watching]))

@@ -7,6 +7,7 @@ from functools import wraps
 
 from airflow_odf.errors import OdfError
 from airflow_odf.node.admission import writes
+from airflow_odf.node.announcing import missing_events
 from airflow_odf.node.orchestrator import DagShape, DagState, RunRequest, RunState, TaskState
 from airflow_odf.tasks.order import WorkOrder
 from airflow_odf.tasks.report import Intent, TaskOutcome, TaskReport
@@ -157,9 +158,9 @@ class FakeAirflow:
 
     @remote
     def announce(self, account, name, change):
-        earlier = [known for asset, known in self.asset_events if asset == f"{account}/{name}"]
-        if not earlier or earlier[-1].new_head != change.new_head:
-            self.asset_events.append((f"{account}/{name}", change))
+        asset = f"{account}/{name}"
+        told = [known for of, known in reversed(self.asset_events) if of == asset]
+        self.asset_events += [(asset, missing) for missing in missing_events(change, told)]
 
     @remote
     def publish_values(self, connections):

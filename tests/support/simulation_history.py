@@ -86,6 +86,8 @@ class History:
         world.turn()
         for flow in self.live("Flow"):
             world.api.resume(flow.name)
+        for standalone in ("odf._flowrun_once", "odf._task_once"):
+            self.airflow.switch(standalone, False)
         for _ in range(40):
             world.settle(seconds=world.settings.storage_poll_interval)
             due = world.next_due()

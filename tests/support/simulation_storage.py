@@ -70,8 +70,9 @@ class FakeStorage:
         self._blocks += 1
         grew_at = self._clock() if rows else top.grew_at
         block = replace(top, hash=f"f1620{self._blocks:064x}", rows=top.rows + rows, grew_at=grew_at, **state)
+        offsets = {"start_offset": top.rows, "end_offset": block.last_offset, "num_records": rows} if rows else {}
         change = DatasetChange(
-            did=did_of(url), old_head=top.hash or None, new_head=block.hash, num_records=rows, breaking=rewrite
+            did=did_of(url), old_head=top.hash or None, new_head=block.hash, breaking=rewrite, **offsets
         )
         return Swap(url, old, (block,) if rewrite else (*old, block), change)
 
