@@ -47,6 +47,7 @@ SAVED_AS = {
     "separator line": "sep=|\n" + CLEAN.replace(",", "|"),
     "blank lines": "\n" + CLEAN.replace("\n", "\n\n  \n"),
     "empty spreadsheet rows": CLEAN.replace("\n", "\n,,,\n"),
+    "rows of spaces": CLEAN.replace("\n", "\n , ,, \n"),
     "trailing separators": CLEAN.replace("\n", ",,\n"),
     "trailing separators below the header": CLEAN.replace("\n", ",\n").replace("price,", "price"),
     "spaces after separators": CLEAN.replace(",", ", ").replace("Oslo", '"Oslo"'),
@@ -146,6 +147,7 @@ def test_an_error_page_is_refused_and_worth_a_retry(files):
         ["12345678901234567890123", "1"],
         ["9007199254740993", "1.5"],
         ["0x1F", "2"],
+        ["12E3", "4567"],
         ["192.168.100.200", "100.100.100.100"],
         ["yes", "no"],
         ["NA", "NA"],
@@ -207,6 +209,11 @@ def test_a_quote_left_open_is_not_searched_again_with_every_block(files, small_b
     content = 'a,b\n1,"open\n' + "2,x\n" * 5000
     files.refusal(content, TEXT, "line 2", "never closed")
     assert sum(searched) < len(content)
+
+
+def test_a_header_of_numbers_is_taken_if_they_are_years_or_declared(files):
+    assert files.rows("k,2023,2024\na,1,2\n", INFERRED) == [("a", 1, 2)]
+    assert files.rows("k,1\na,5\n", f"{TEXT}, ddlSchema: [k STRING, 1 INT]") == [("a", 5)]
 
 
 def test_a_null_value_leaves_empty_text_empty(files):

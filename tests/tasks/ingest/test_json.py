@@ -48,8 +48,8 @@ def test_inference_loses_no_digit_and_leaves_text_alone(files):
 
 
 def test_what_a_dataset_cannot_store_is_inferred_as_json_text(files):
-    table = files.table('{"tags": ["a"], "items": [{"p": 1.10}], "empty": {}, "unknown": null}', LINES)
-    assert table.to_pylist() == [{"tags": ["a"], "items": '[{"p":1.10}]', "empty": "{}"}]
+    table = files.table('{"tags": ["a"], "items": [{"p": 1.10}], "empty": {}, "none": [], "unknown": null}', LINES)
+    assert table.to_pylist() == [{"tags": ["a"], "items": '[{"p":1.10}]', "empty": "{}", "none": "[]"}]
 
 
 def test_a_declared_schema_converts_values_and_picks_keys_by_name(files, caplog):

@@ -90,8 +90,9 @@ class _Reader:
         if len(columns) == 1:
             return None
         masks = []
-        if all(column.null_count for column in columns):
-            masks.append(reduce(pc.and_, [column.is_null() for column in columns]))
+        blank = (pc.utf8_is_space(column).fill_null(True) for column in columns)
+        if (leading := next(blank)).true_count:
+            masks.append(reduce(pc.and_, blank, leading))
         if header := self._layout.header:
             # The last name goes first, since a byte-order mark may stick to the first.
             pairs = list(zip(columns, (cell or None for cell in header.fields[: len(self._names)]), strict=False))[::-1]
@@ -187,10 +188,14 @@ class _Reader:
             ]
             # Tables often have a column for each year.
             years = all(re.fullmatch(r"(19|20)\d\d", cell) for _, cell in typed)
-            if not years and all(values.fits(cell, column.field.type, spelling) for column, cell in typed):
+            is_known = any(cell in self._expected.names for _, cell in typed)
+            if not (years or is_known) and all(
+                values.fits(cell, column.field.type, spelling) for column, cell in typed
+            ):
                 raise UnreadableData(
                     f"the header at line {header.line:,} looks like a record: {shown(typed[0][1])} is no name. "
-                    f"Set `read.header: false`; to drop the line, also set `read.skipRows: {header.line}`."
+                    f"Set `read.header: false`. If it is a header, declare `read.schema` with its names, or drop it "
+                    f"with `read.skipRows: {header.line}`."
                 )
 
     def _check_first_record(self, cells: _Cells) -> None:

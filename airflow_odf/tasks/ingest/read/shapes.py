@@ -103,7 +103,8 @@ class Shape:
     def data_type(self, known: pa.DataType | None, storable: bool) -> pa.DataType:
         """The inferred type, or the dataset's if the values are of its kind.
 
-        :param storable: keep a list of objects as JSON text, since ODF defines no hash for one
+        :param storable: keep a list of objects as JSON text, since ODF defines no hash for one, and so too
+            one that was always empty, whose items could turn out to be anything
         """
         kinds = set(self.kinds)
         if known is not None:
@@ -118,7 +119,7 @@ class Shape:
             )
 
         if self.item and (known is None or pa.types.is_list(known)):
-            if storable and known is None and self._holds_objects:
+            if storable and known is None and (self._holds_objects or not self.item.kinds):
                 return pa.string()
             return pa.list_(self.item.data_type(known and known.value_type, storable))
         if dict in kinds and (known is None or pa.types.is_struct(known)):

@@ -142,6 +142,9 @@ class Guess:
         return is_exact and _passes(lambda: NumberParser(pa.int64(), mark)(values))
 
     def _all_numbers(self, values: pa.Array) -> bool:
+        # Codes such as 12E3 pass for scientific notation, which programs write with a point or a signed exponent.
+        if _all_match(values, r"\d+(?:E\d+)?") and not _all_match(values, r"\d+"):
+            return False
         # IP addresses pass for numbers with dots between the thousands.
         return (
             _all_match(values, self._number)
