@@ -12,7 +12,6 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_odf.datasets.parallel import map_ahead
 from airflow_odf.datasets.schemas import TIMESTAMP
 from airflow_odf.resources.sources import CsvRead
 from airflow_odf.tasks.ingest.errors import InvalidSource, UnreadableData
@@ -67,7 +66,7 @@ class _Reader:
 
     def _all_cells(self) -> Iterator[_Cells]:
         pieces = self._file.pieces(self._layout.dialect, self._layout.first_line)
-        return (cells for cells in map_ahead(self._cells, pieces, 1) if len(cells.columns[0]))
+        return (cells for cells in map(self._cells, pieces) if len(cells.columns[0]))
 
     def _cells(self, piece: Piece) -> _Cells:
         columns = self._layout.dialect.columns(piece, len(self._layout.names))
