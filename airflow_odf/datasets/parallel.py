@@ -49,9 +49,16 @@ def threads_for(storage: Storage) -> int:
     return max(_THREADS, storage.concurrency)
 
 
-def map_ahead(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Generator[Result, None, None]:
-    """Like ``map``, but works on a few items ahead of the consumer. Unlike ``Executor.map``, on no more than that."""
-    with ThreadPoolExecutor(threads, "odf") as pool:
+def map_ahead(
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int, *, wait: bool = True
+) -> Generator[Result, None, None]:
+    """Like ``map``, but works on a few items ahead of the consumer. Unlike ``Executor.map``, on no more than that.
+
+    :param wait: whether closing waits for the work under way. Not for a result that may be dropped unfinished: the
+        garbage collector then closes it, in any thread and under any lock, where waiting can deadlock.
+    """
+    pool = ThreadPoolExecutor(threads, "odf")
+    try:
         ahead: deque[Future[Result]] = deque()
         for item in items:
             ahead.append(pool.submit(function, item))
@@ -59,3 +66,5 @@ def map_ahead(function: Callable[[Item], Result], items: Iterable[Item], threads
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
+    finally:
+        pool.shutdown(wait, cancel_futures=True)

@@ -72,7 +72,7 @@ def read_slices(
         batches = stream(data)
         return chain(list(islice(batches, 2)), batches)
 
-    with closing(map_ahead(fetch, slices, threads_for(dataset.storage))) as files:
+    with closing(map_ahead(fetch, slices, threads_for(dataset.storage), wait=False)) as files:
         yield from chain.from_iterable(files)
 
 
