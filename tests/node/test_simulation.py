@@ -13,6 +13,7 @@ from airflow_odf.node import dispatcher, lifecycle, runs
 from airflow_odf.node.store import database, records
 from tests.support.simulation import World
 from tests.support.simulation_history import History
+from tests.support.simulation_manifests import INGEST, VERIFY, flow, trigger
 
 SEEDS = range(*map(int, os.environ.get("ODF_SEEDS", "0:200").split(":")))
 LENGTH = 45
@@ -51,13 +52,18 @@ def test_a_random_history_on_postgres(play, store_url, seed):
     play(seed, store_url)
 
 
+def _contending_flow(history, name):
+    return flow(name, "a%", [trigger("Source", source="feed")], [INGEST, VERIFY], {"id": str(uuid.uuid4())})
+
+
 def _forget_late_causes(tx, binding, run, decision, update=lifecycle._update_binding):
     binding.pending = []
     update(tx, binding, run, decision)
 
 
 def _keep_served_causes(tx, binding, run, decision, update=lifecycle._update_binding):
-    binding.pending += [cause for cause in run.causes if cause.time == run.created_at]
+    if not binding.last_outcomes:
+        binding.pending += run.causes
     update(tx, binding, run, decision)
 
 
@@ -75,7 +81,9 @@ def _keep_served_causes(tx, binding, run, decision, update=lifecycle._update_bin
 )
 def test_the_checks_catch_a_broken_controller(play, monkeypatch, complaint, owner, name, fault):
     monkeypatch.setattr(owner, name, fault)
-    for seed in range(100):
+    # Flows that all write one dataset meet the fault in a few histories, where random ones take dozens.
+    monkeypatch.setattr(History, "random_flow", _contending_flow)
+    for seed in range(20):
         try:
             play(seed)
         except AssertionError as error:
