@@ -25,10 +25,10 @@ from airflow_odf.web import replies
 from airflow_odf.web.identity import MaybeAnonymous, SignedIn, Visitor
 from airflow_odf.web.limits import read_body
 from airflow_odf.web.replies import Reply
-from airflow_odf.web.rest import Name, raw_body
-from airflow_odf.web.threads import with_storage, with_store
+from airflow_odf.web.routing import Name, api_router, raw_body
+from airflow_odf.web.threads import Lane, with_storage, with_store, with_volumes
 
-router = replies.api_router()
+router = api_router()
 
 _BYTES = "application/octet-stream"
 _FILE: dict[str, Any] = {
@@ -96,7 +96,7 @@ async def dataset_head(visitor: MaybeAnonymous, account: str, name: str) -> Resp
     """The hash of the dataset's newest block."""
     location = await with_store(_readable, visitor, f"{account}/{name}")
     # Read in one go: a commit may replace it at any moment.
-    head = await with_storage(lambda: _open(location.storage, visitor.node.settings).read("refs/head"))
+    head = await _lane(location)(lambda: _open(location.storage, visitor.node.settings).read("refs/head"))
     if head is None:
         raise NotFound(f"{location.label} has no chain yet. Run the flow that writes it.")
     return Response(head, media_type=_BYTES, headers={"Cache-Control": "no-store"})
@@ -109,16 +109,17 @@ async def dataset_file(
 ) -> Response:
     """A block, a slice or a checkpoint, by its hash."""
     location = await with_store(_readable, visitor, f"{account}/{name}")
-    storage, key = await with_storage(_open, location.storage, visitor.node.settings), f"{folder}/{hash_}"
-    if (entry := await with_storage(storage.stat, key)) is None:
+    lane, key = _lane(location), f"{folder}/{hash_}"
+    storage = await lane(_open, location.storage, visitor.node.settings)
+    if (entry := await lane(storage.stat, key)) is None:
         raise NotFound(f"{location.label} has no {key}.")
     # The length lets a client notice a broken transfer. The encoding keeps Airflow from compressing Parquet again.
     headers = {"Content-Length": str(entry.size), "Content-Encoding": "identity", "Cache-Control": "private"}
     if request.method == "HEAD":
         return Response(media_type=_BYTES, headers=headers)
     chunks = storage.stream(key)
-    first = await with_storage(_next_chunk, chunks)
-    return StreamingResponse(_relay(first, chunks), media_type=_BYTES, headers=headers)
+    first = await lane(_next_chunk, chunks)
+    return StreamingResponse(_relay(lane, first, chunks), media_type=_BYTES, headers=headers)
 
 
 def _readable(visitor: Visitor, name: str) -> DatasetLocation:
@@ -128,6 +129,10 @@ def _readable(visitor: Visitor, name: str) -> DatasetLocation:
         if visitor.principal != ANONYMOUS:
             raise
         raise Unauthenticated("No public dataset is here. Send a token from /auth/token as a Bearer token.") from None
+
+
+def _lane(location: DatasetLocation) -> Lane:
+    return with_volumes if location.storage.endpoint else with_storage
 
 
 def _open(location: StorageLocation, settings: Settings) -> Storage:
@@ -141,12 +146,12 @@ def _next_chunk(chunks: Generator[bytes, None, None]) -> bytes:
     return next(chunks, b"")
 
 
-async def _relay(chunk: bytes, chunks: Generator[bytes, None, None]) -> AsyncIterator[bytes]:
+async def _relay(lane: Lane, chunk: bytes, chunks: Generator[bytes, None, None]) -> AsyncIterator[bytes]:
     """A thread is taken only while storage is read, never while a slow client is."""
     try:
         while chunk:
             yield chunk
-            chunk = await with_storage(_next_chunk, chunks)
+            chunk = await lane(_next_chunk, chunks)
     finally:
         chunks.close()
 

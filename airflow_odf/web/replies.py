@@ -5,11 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any, Literal, NotRequired
 
-from fastapi import APIRouter
 from fastapi.responses import JSONResponse
 from typing_extensions import TypedDict
-
-from airflow_odf.provider.names import API_PATH
 
 
 class Reply(JSONResponse):
@@ -148,14 +145,3 @@ class NodeStatus(TypedDict):
     principal: str
     account: str
     admin: bool
-
-
-def api_router() -> APIRouter:
-    return APIRouter(
-        prefix=API_PATH,
-        responses={
-            "4XX": {"model": Error, "description": "The request was refused."},
-            "503": {"model": Error, "description": "The store or the storage cannot be reached."},
-        },
-        generate_unique_id_function=lambda route: route.name,
-    )

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
-from fastapi import Depends, Path, Query, Request
+from fastapi import Path, Query, Request
 
 from airflow_odf import __version__
 from airflow_odf.node.access import Access
@@ -19,33 +19,18 @@ from airflow_odf.web import replies
 from airflow_odf.web.identity import SignedIn, Visitor
 from airflow_odf.web.limits import read_body
 from airflow_odf.web.replies import Reply
+from airflow_odf.web.routing import Name, api_router, raw_body
 from airflow_odf.web.threads import with_store
 
 MAX_PAGE = 1000
 
-router = replies.api_router()
+router = api_router()
 
-
-async def _qualified_name(
-    name: Annotated[str, Path(description="A name, an id or a DID.", max_length=600)],
-    account: Annotated[
-        str | None, Query(description="By default the caller's own account, then the node's default.", max_length=300)
-    ] = None,
-) -> str:
-    return f"{account}/{name}" if account else name
-
-
-Name = Annotated[str, Depends(_qualified_name)]
 Type = Annotated[
     str, Path(alias="type", description="In any letter case.", json_schema_extra={"enum": list(RESOURCE_TYPES)})
 ]
 Target = Annotated[str | None, Query(description="Only this target: `name` or `account/name`.", max_length=600)]
 Deleted = Annotated[bool, Query(description="Include deleted resources, such as finished runs and tasks.")]
-
-
-def raw_body(*media_types: str) -> dict[str, Any]:
-    """Describes a body that the route reads itself."""
-    return {"requestBody": {"required": True, "content": {type_: {"schema": {}} for type_ in media_types}}}
 
 
 async def _answer(work: Callable[[], object], status: int = 200) -> Reply:
@@ -90,9 +75,6 @@ async def apply(
     dry_run: Annotated[bool, Query(alias="dryRun", description="Say what would change, and change nothing.")] = False,
 ) -> Reply:
     """Create or update resources, all or none: YAML documents, or a JSON manifest or list of them."""
-    # A misspelt `dryRun` must not apply for real.
-    if unknown := sorted(request.query_params.keys() - {"dryRun"}):
-        raise Invalid(f"The only parameter of apply is `dryRun`. Remove `{unknown[0]}`.")
     await with_store(visitor.check_apply)
     try:
         text = (await read_body(request)).decode()

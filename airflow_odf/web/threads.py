@@ -44,3 +44,5 @@ class Lane:
 
 with_store = Lane("the store", 8)
 with_storage = Lane("dataset storage", 16)
+# Any account can name a server that hangs, and that must not hold up pushes.
+with_volumes = Lane("the servers of volumes", 8)

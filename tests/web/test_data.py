@@ -12,10 +12,11 @@ import requests
 
 from airflow_odf.datasets.reader import read_records
 from airflow_odf.datasets.storage import LocalStorage
-from airflow_odf.web.threads import with_storage
+from airflow_odf.web.threads import with_storage, with_volumes
 from tests.support import eventually
 from tests.support.accounts import Installation, flow, grant, manifest, root, source
 from tests.support.api_server import Api
+from tests.support.network import Reply
 
 PUSH = "/sources/feed/push"
 HASH = "f1620" + "a" * 64
@@ -120,6 +121,24 @@ def test_files_are_served_in_pieces_as_they_are_stored(origin):
     assert (got.content, head.content) == (content, b"")
     assert got.headers["Content-Length"] == head.headers["Content-Length"] == str(len(content))
     assert origin.request("GET", f"/datasets/alice/orders/data/{HASH}").status_code == 404
+
+
+def test_a_volume_that_hangs_holds_up_no_push(feed, serve, monkeypatch):
+    released = threading.Event()
+    server = serve(lambda _: released.wait(120) and Reply(404))
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "made-up")
+    monkeypatch.setattr(with_volumes, "patience", 0.2)
+    volume = manifest("PersistentVolume", "slow", kind="S3", bucket="slow", endpoint=server.url)
+    feed.apply(volume, manifest("Dataset", "far", kind="Root", metadata=[], volume="slow"))
+    with ThreadPoolExecutor(20) as pool:
+        try:
+            calls = [pool.submit(feed.request, "GET", "/datasets/node/far/refs/head") for _ in range(20)]
+            eventually(lambda: sum(call.done() for call in calls) + len(server.requests) == 20, "all to arrive")
+            assert len(server.requests) == with_volumes.size
+            assert feed.request("POST", PUSH, data="1\n").ok
+        finally:
+            released.set()
 
 
 def test_nothing_else_in_a_datasets_folder_is_served(api):

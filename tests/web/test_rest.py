@@ -38,7 +38,9 @@ def test_apply_takes_yaml_and_json_and_a_dry_run_changes_nothing(api, encode):
 
     created = [("alice", "orders", "created"), ("alice", "check", "created")]
     assert apply("/apply?dryRun=true") == created
-    assert "`dry_run`" in failure(api.request("POST", "/apply?dry_run=true", data=as_text(root("x"))), 400, "Invalid")
+    assert "did you mean `dryRun`" in failure(
+        api.request("POST", "/apply?dry_run=true", data=as_text(root("x"))), 400, "Invalid"
+    )
     assert names(api) == []
     assert apply("/apply") == created
     assert {result for *_, result in apply("/apply")} == {"unchanged"}
@@ -113,6 +115,7 @@ def test_writes_are_in_airflows_audit_log(api, unique):
         ("GET", "/resources/Dataset?name=a*", None, 400, "InvalidManifest", "`%`"),
         ("GET", "/resources/Dataset/order", None, 404, "NotFound", "Did you mean `orders`"),
         ("GET", "/flows/check/why?target=other", None, 404, "NotFound", "no target"),
+        ("POST", "/flows/check/pause?taget=orders", None, 400, "Invalid", "did you mean `target`"),
         ("POST", "/apply", b"", 400, "Invalid", "no manifest"),
         ("POST", "/apply", b"\xff", 400, "Invalid", "UTF-8"),
         ("POST", "/apply", b'{"$schema": "\\ud800"}', 400, "Rejected", "Nothing was applied"),
