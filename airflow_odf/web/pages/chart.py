@@ -18,9 +18,12 @@ class Chart:
     levels: list[tuple[float, str]]
 
 
-def chart(growth: Sequence[tuple[int, int]], *, exact: bool) -> Chart:
-    """With every block known the line is a stair; between samples, all that is known is a slope."""
-    start, end = growth[0][0], growth[-1][0]
+def chart(growth: Sequence[tuple[int, int]], now: int, *, exact: bool) -> Chart:
+    """Up to now, so that a dataset that has stopped growing shows it.
+
+    With every block known the line is a stair; between samples, all that is known is a slope.
+    """
+    start, end = growth[0][0], max(growth[-1][0], now)
     top = _round_up(growth[-1][1])
 
     def level(records: float) -> float:

@@ -54,8 +54,10 @@ def datasets_page(view: View, search: str, near: str, number: int) -> Page:
     nearby = {centre.id, *graph.neighbours(centre.id)} if centre else None
     found = [d for d in datasets if (nearby is None or d.id in nearby) and matches(search, catalog.label(d))]
     paged = Paged.of(found, number)
-    # A small node has room for all of its lineage, on every page.
-    drawn = graph.among(dataset.id for dataset in (found if len(found) <= lineage.MAX_BOXES else paged.items))
+    # A short list has room for all of its lineage, on every page.
+    in_part = len(found) > lineage.MAX_BOXES
+    seeds = graph.linked(dataset.id for dataset in (paged.items if in_part else found))
+    drawn = graph.with_neighbours(seeds[: lineage.MAX_IN_COLUMN] if in_part else seeds)
     context = {
         "datasets": paged,
         "any_datasets": bool(datasets),
@@ -63,7 +65,7 @@ def datasets_page(view: View, search: str, near: str, number: int) -> Page:
         "centre": centre,
         "heads": {head.resource_id: head for head in view.tx.heads.many(d.id for d in paged.items if view.reads(d))},
         "drawing": lineage.draw(graph, drawn, catalog.by_id),
-        "drawn_in_part": len(found) > lineage.MAX_BOXES,
+        "drawn_in_part": in_part,
     }
     return Page("datasets.html", context)
 
@@ -100,15 +102,15 @@ def dataset_page(view: View, reading: Reading) -> Page:
     if dataset is None:
         raise NotFound("This dataset has just been deleted.")
     graph = lineage.visible_graph(view)
-    chain = reading.chain
+    chain, now = reading.chain, from_datetime(view.tx.now)
     context = {
         "dataset": dataset,
         "chain": chain,
         "problem": reading.problem and _tell(view, dataset, reading.problem),
         "head": view.tx.heads.of(dataset.id),
         "targets": flows.targets_of(view, view.tx.bindings.of_target(dataset.id)),
-        "drawing": lineage.draw(graph, graph.around(dataset.id), view.catalog.by_id),
-        "chart": chain and chart(chain.growth, exact=len(chain.growth) > chain.state.sequence),
+        "drawing": lineage.draw(graph, graph.with_neighbours([dataset.id], depth=2), view.catalog.by_id),
+        "chart": chain and chart(chain.growth, now, exact=len(chain.growth) == chain.blocks.total),
         "writers": dict(_writers(view, chain, reading.commits)) if chain else {},
     }
     return Page("dataset.html", context)
@@ -124,8 +126,8 @@ def _tell(view: View, dataset: Resource, problem: OdfError) -> str:
     if not isinstance(problem, StorageError):
         return str(problem)
     log.warning("The storage of %s cannot be read: %s", dataset.ref, problem)
-    owner = view.access.rights.is_admin(view.visitor.principal)
-    return "Its storage cannot be read just now. " + (str(problem) if owner else "`odf doctor` says why.")
+    is_admin = view.access.rights.is_admin(view.visitor.principal)
+    return "Its storage cannot be read just now" + (f": {problem}" if is_admin else ". `odf doctor` says why.")
 
 
 def _writers(view: View, chain: Chain, commits: Sequence[Commit]) -> Iterator[tuple[str, Writer]]:

@@ -52,6 +52,15 @@ class Target:
         return why.explain(self.view.tx, self.binding)
 
     @property
+    def is_halted(self) -> bool:
+        return self.binding.paused or self.binding.stop is not None
+
+    @property
+    def next_run_at(self) -> datetime | None:
+        """A binding keeps its last estimate when it halts."""
+        return None if self.is_halted else self.explanation.next_run_at
+
+    @property
     def reasons(self) -> list[str]:
         """An explanation tells of a failure only while its retry waits."""
         failed = failed_task(self.runs[0]) if self.health == "Failing" and self.runs else None
@@ -100,9 +109,9 @@ class Flow:
 
     @property
     def next_run_at(self) -> datetime | None:
-        times = [target.binding.next_run_at for target in self.targets[1:]]
-        # Only an explanation knows of a waiting retry.
-        times += [target.explanation.next_run_at for target in self.targets[:1]]
+        # Only an explanation knows of a waiting retry, and the gravest target is explained anyway.
+        times = [target.next_run_at for target in self.targets[:1]]
+        times += [target.binding.next_run_at for target in self.targets[1:] if not target.is_halted]
         return min(filter(None, times), default=None)
 
     @cached_property

@@ -13,12 +13,11 @@ from airflow_odf.web.pages.view import View
 
 # A drawing holds what can be read at a glance. Each box counts its neighbours that were left out.
 MAX_BOXES = 40
-_MAX_DEPTH = 2
-_MAX_IN_COLUMN = 8
+MAX_IN_COLUMN = 8
 
-BOX_WIDTH, BOX_HEIGHT = 176, 32
-_COLUMN, _ROW = BOX_WIDTH + 56, BOX_HEIGHT + 12
-_MARGIN, _SHELF_WIDTH = 40, 1300
+BOX_WIDTH, BOX_HEIGHT = 192, 32
+_COLUMN, _ROW = BOX_WIDTH + 52, BOX_HEIGHT + 12
+_MARGIN, _SHELF_WIDTH = 32, 1280
 
 Point = tuple[int, int]
 Edges = Mapping[str, Sequence[str]]
@@ -39,22 +38,19 @@ class Graph:
     def neighbours(self, id_: str) -> list[str]:
         return [*self.inputs[id_], *self.outputs[id_]]
 
-    def around(self, id_: str) -> list[str]:
-        """A dataset with the nearest of those that it comes from and goes into."""
-        found = [id_]
-        for edges in (self.inputs, self.outputs):
-            column = [id_]
-            for _ in range(_MAX_DEPTH):
-                reached = dict.fromkeys(other for known in column for other in edges[known] if other not in found)
-                column = list(reached)[:_MAX_IN_COLUMN]
-                found += column
-        return found
+    def linked(self, ids: Iterable[str]) -> list[str]:
+        return [id_ for id_ in ids if self.inputs[id_] or self.outputs[id_]]
 
-    def among(self, ids: Iterable[str]) -> list[str]:
-        """Those of the datasets that have any lineage, with as many of their inputs as there is room for."""
-        linked = [id_ for id_ in ids if self.inputs[id_] or self.outputs[id_]]
-        inputs = (other for id_ in linked for other in self.inputs[id_][:_MAX_IN_COLUMN])
-        return list(dict.fromkeys([*linked, *inputs]))[:MAX_BOXES]
+    def with_neighbours(self, ids: Sequence[str], depth: int = 1) -> list[str]:
+        """Datasets with the nearest of what they come from and go into, as far as there is room."""
+        found = list(ids)
+        for edges in (self.inputs, self.outputs):
+            column = list(ids)
+            for _ in range(depth):
+                reached = dict.fromkeys(other for known in column for other in edges[known] if other not in found)
+                column = list(reached)[: max(MAX_IN_COLUMN, len(ids))]
+                found += column
+        return found[:MAX_BOXES]
 
 
 def visible_graph(view: View) -> Graph:
@@ -171,7 +167,9 @@ def _arrange(group: list[str], inputs: Edges, columns: dict[str, int]) -> tuple[
 
     for column, stack in enumerate(stacks):
         for row, cell in enumerate(sorted(stack, key=level_of_inputs)):
-            cells[cell] = (column * _COLUMN, row * _ROW + (tallest - len(stack)) * _ROW // 2)
+            # Centred in what shows without scrolling.
+            indent = max(min(tallest, MAX_IN_COLUMN + 1) - len(stack), 0) * _ROW // 2
+            cells[cell] = (column * _COLUMN, row * _ROW + indent)
     return cells, routes
 
 

@@ -76,11 +76,11 @@ def task_summary(task: RunTask) -> str:
     if change and change.breaking:
         return "Rewrote the history"
     if change:
-        offsets = f", offsets {change.start_offset:,}-{change.end_offset:,}" if change.num_records else ""
+        offsets = f", offsets {change.start_offset}-{change.end_offset}" if change.num_records else ""
         return count(change.num_records, "new record") + offsets
-    result = task.outcome.result or {}
-    if result.get("kind") == "VerifyResult":
-        return f"{count(result['numBlocks'], 'block')} and {count(result['numRecords'], 'record')} are intact"
+    match task.outcome.result:
+        case {"kind": "VerifyResult", "numBlocks": int(blocks), "numRecords": int(records)}:
+            return f"{count(blocks, 'block')} and {count(records, 'record')} are intact"
     return "Nothing to do" if task.outcome.kind == "NoOp" else ""
 
 

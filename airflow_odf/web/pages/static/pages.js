@@ -3,6 +3,7 @@
 
 const root = document.documentElement;
 const REFRESH_MS = 3000;
+const SLOWEST_REFRESH_MS = 15000;
 const TIMEOUT_MS = 60000;
 const DONE = { trigger: "Triggered", pause: "Paused", resume: "Resumed" };
 // Null for a page that was opened by itself.
@@ -72,7 +73,7 @@ async function refresh() {
   if (main) morph(document.querySelector("main"), main);
   say("stale", main ? "" : "The server does not answer, so this page may be out of date. Trying again.");
   // A page that is slow to make is asked for less often.
-  schedule(Math.max(REFRESH_MS, Math.min(5 * (performance.now() - started), TIMEOUT_MS)));
+  schedule(Math.max(REFRESH_MS, Math.min(15 * (performance.now() - started), SLOWEST_REFRESH_MS)));
 }
 
 function schedule(delay) {
