@@ -175,7 +175,7 @@ def test_the_disabled_and_the_anonymous_run_nothing(scene, case):
         assert_denied(outcome, f"User:{name}", *case.needs[0])
         assert "disabled" in outcome.message
 
+    text = as_text(manifest("Task", "alice/anonymous", **scene.fill(case.task)))
     with pytest.raises(Rejected, match="Anonymous may not Create"):
-        text = as_text(manifest("Task", "alice/anonymous", **scene.fill(case.task)))
         scene.node.caller(ANONYMOUS).apply(load_text(text, "task.yaml"))
     assert scene.effects() == before

@@ -4,7 +4,6 @@ The `api` fixture gives each test a node of its own behind it: an `Installation`
 """
 
 import json
-import logging
 import secrets
 import socket
 import threading
@@ -90,8 +89,8 @@ def api_server(tmp_path_factory):
     models.import_all_models()
     Base.metadata.create_all(settings.engine)
     app = create_app("core")
-    # A line is written after its reply, and so would often fall between two tests.
-    logging.getLogger("http.access").setLevel(logging.WARNING)
+    # A line of the access log is written after its reply, and so would often fall between two tests.
+    app.user_middleware = [item for item in app.user_middleware if item.cls.__name__ != "HttpAccessLogMiddleware"]
     with _serving(app) as url:
         yield ApiServer(url, app)
 

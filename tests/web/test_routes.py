@@ -73,6 +73,15 @@ def test_the_reference_has_every_route():
     assert {f"{method} {path}" for methods, path in rows for method in methods.split(", ")} == served()
 
 
+def test_no_page_is_anonymous_either(api):
+    api.apply(root("x", AllowAnonymousRead=True), flow("x", "x"))
+    pages = [route.path for route in api.server.odf.routes if not route.path.startswith((API_PATH, "/static/"))]
+    assert "/" in pages
+    for path in pages:
+        address = path.replace("{account}", "node")
+        assert api.request("GET", "/../.." + re.sub(r"\{.*?\}", "x", address), None).status_code == 401, path
+
+
 def state(api):
     """All that a request could have changed."""
     with api.node.store.read() as tx:
