@@ -69,7 +69,7 @@ class Access:
             return self._tx.bindings.of_flow(flow.id)
         ref = _parse(flow.spec.target.type, target)
         accounts = (flow.spec.target.account or flow.account, self._catalog.default_account)
-        for found in filter(None, (ref and self._catalog.lookup(ref, account) for account in accounts)):
+        for found in filter(None, (self._catalog.lookup(ref, account) for account in accounts if ref)):
             if bindings := [binding for binding in self._tx.bindings.of_target(found.id) if binding.flow_id == flow.id]:
                 return bindings
         names = [self._catalog.label(found) for found in self.rights.targets(flow)]
