@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import configparser
+import io
 import json
 import os
 import secrets
@@ -123,7 +124,15 @@ class LocalAirflow:
 
     def stop(self, *names: str) -> None:
         """End the named components, or all, and everything that they started."""
-        stopping = [self.processes.pop(name) for name in names or list(self.processes)]
+        names = names or tuple(self.processes)
+        # The API server goes last, or the tasks that are ending would keep trying to report to it.
+        try:
+            self._stop([name for name in names if name != "api-server"])
+        finally:
+            self._stop([name for name in names if name == "api-server"])
+
+    def _stop(self, names: list[str]) -> None:
+        stopping = [self.processes.pop(name) for name in names]
         running = [process for process in stopping if process.poll() is None]
         descendants = []
         for process in running:
@@ -163,11 +172,9 @@ class LocalAirflow:
         parser.read(self.home / "airflow.cfg")
         parser.read_dict(self._options())
         parser.read_dict(self.config)
-        lines = (
-            f"[{section}]\n" + "".join(f"{key} = {value}\n" for key, value in parser[section].items())
-            for section in parser.sections()
-        )
-        _write_private(self.home / "airflow.cfg", "\n".join(lines))
+        text = io.StringIO()
+        parser.write(text)
+        _write_private(self.home / "airflow.cfg", text.getvalue())
 
     def _options(self) -> Config:
         def path(name: str) -> str:

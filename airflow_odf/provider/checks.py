@@ -132,7 +132,7 @@ def _store_and_controller(settings: Settings) -> Findings:
 
 def _storage(settings: Settings) -> Findings:
     location = StorageLocation(url=settings.storage_url, conn_id=settings.storage_conn_id)
-    key = f".doctor-{uuid.uuid4().hex}"
+    key = f"doctor_{uuid.uuid4().hex}"
     try:
         storage = open_storage(location, ServerResolver(), timeout=min(settings.network_timeout, 10))
         created = storage.swap(key, None, b"first")

@@ -37,6 +37,7 @@ def test_doctor_prints_the_fixes_for_an_airflow_that_was_never_set_up(tmp_path):
     code, errors = doctor(environment)
     assert (code, set(errors)) == (1, {"bundle", "controller", "storage", "pools"})
     assert "airflow db migrate" in errors["pools"]["fix"]
+    assert str(tmp_path / "file") in errors["storage"]["message"]
 
     name, _, value = shlex.split(errors["bundle"]["fix"].splitlines()[-1])[0].partition("=")
     assert [bundle["name"] for bundle in json.loads(value)] == ["dags-folder", "odf"]
