@@ -19,7 +19,8 @@ from airflow_odf.datasets.identifiers import LOGICAL_PREFIX
 from airflow_odf.datasets.schemas import is_list
 
 _BYTES = pa.large_binary()
-_NOTHING, _NULL, _FALSE, _TRUE = (pa.scalar(value, _BYTES) for value in (b"", b"\0", b"\1", b"\2"))
+_NOTHING, _NULL = pa.scalar(b"", _BYTES), pa.scalar(b"\0", _BYTES)
+_FALSE, _TRUE = pa.scalar(1, pa.uint8()), pa.scalar(2, pa.uint8())
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 _BINARIES = (pa.binary(), pa.large_binary(), pa.binary_view())
 _UNITS = ("s", "ms", "us", "ns")
@@ -122,7 +123,7 @@ def _is_raw(type_: pa.DataType) -> bool:
 def _encode(array: pa.Array) -> pa.Array:
     """What each row feeds the hasher, as a binary array without nulls."""
     if pa.types.is_boolean(array.type):
-        encoded = pc.if_else(array, _TRUE, _FALSE)
+        encoded = _raw(pc.if_else(array, _TRUE, _FALSE))
     elif _is_raw(array.type):
         encoded = _raw(array)
     elif is_list(array.type):

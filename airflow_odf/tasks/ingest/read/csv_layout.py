@@ -95,13 +95,13 @@ class CsvFile:
     def _find_separator(self) -> str:
         """The stated separator, or else a comma unless the file plainly uses another."""
         stated = self._separator or ","
-        widths = {separator: self._widths(separator) for separator in dict.fromkeys(stated + _SEPARATORS)}
-        own = widths.pop(stated)
+        own = self._widths(stated)
         splits_all = len(set(own)) == 1 and own[0] > 1
         if self._declared is not None and (len(self._declared) == 1 or set(own) == {len(self._declared)}):
             return stated
         if splits_all and (self._separator or (self._step.header and self._declared is None)):
             return stated
+        widths = {separator: self._widths(separator) for separator in _SEPARATORS if separator != stated}
         # A title may stand above the rows that a separator splits evenly.
         even = [
             (-len(table), -table[0], separator)
@@ -132,6 +132,8 @@ class CsvFile:
         escaped = replace(plain, escape=escape)
         if "escape" in self._step.model_fields_set:
             return escaped
+        if not text.may_contain(self._path, self._expected.encoding, escape):
+            return plain
         sequence = (escape + plain.quote).encode()
         if not any(escape.encode() in data and sequence in data for data, _ in self._blocks(self._start)):
             return plain

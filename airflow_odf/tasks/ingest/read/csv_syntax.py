@@ -131,7 +131,8 @@ class Dialect:
             return False
         s, q = _literal(self.separator), _literal(self.quote)
         field = rf"{q}(?:[^{q}]|{q}{q})*{q}|{self._padding}(?:[^ {q}{s}\r\n][^{s}\r\n]*)?"
-        text = pa.array([data], pa.binary())
+        bounds = pa.array([0, len(data)], pa.int64()).buffers()[1]
+        text = pa.Array.from_buffers(pa.large_binary(), 1, [None, bounds, pa.py_buffer(data)])
         return bool(pc.match_substring_regex(text, rf"\A(?:(?:{field})[{s}\r\n])*\z")[0].as_py())
 
     @property

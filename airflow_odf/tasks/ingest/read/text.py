@@ -13,6 +13,7 @@ from airflow_odf.tasks.ingest.errors import InvalidSource, TooLarge, UnreadableD
 
 BLOCK_SIZE = 2 * MIB
 MAX_RECORD_SIZE = 128 * MIB
+_SCAN_SIZE = MIB // 4
 
 # UTF-32's little-endian mark starts with UTF-16's.
 _MARKS = (
@@ -100,6 +101,19 @@ def lines(path: Path, encoding: str | None) -> Iterator[Block]:
             raise too_long(line)
     if any(rest):
         yield Block(b"".join([*rest, b"\n"]), line + data.count(b"\n"))
+
+
+def may_contain(path: Path, encoding: str | None, character: str) -> bool:
+    """False only if the file lacks this ASCII character. Several times faster than reading it as text."""
+    byte, buffer = ord(character), bytearray(_SCAN_SIZE)
+    with path.open("rb") as file:
+        if _encoding(file.read(BLOCK_SIZE), encoding)[0] != "utf-8":
+            return True
+        file.seek(0)
+        while size := file.readinto(buffer):
+            if buffer.find(byte, 0, size) >= 0:
+                return True
+    return False
 
 
 def _encoding(head: bytes, declared: str | None) -> tuple[str, int]:

@@ -77,7 +77,11 @@ def refuse_lossy(strings: pa.Array, data_type: pa.DataType) -> None:
     elif is_number(data_type):
         pattern = f"{_CODE}|{_LONG_INTEGER}" if pa.types.is_floating(data_type) else _CODE
         # Zeros, signs and padding all sort before "1", which spares most values the regular expression.
-        suspects = strings.filter(pc.or_(pc.less(strings, "1"), pc.greater(pc.binary_length(strings), 15)))
+        is_suspect = pc.less(strings, "1")
+        if pa.types.is_floating(data_type):
+            is_long = pc.greater(pc.binary_length(strings), 15)
+            is_suspect = pc.and_not(pc.or_(is_suspect, is_long), pc.starts_with(strings, "0."))
+        suspects = strings.filter(is_suspect)
         if pc.match_substring_regex(suspects, pattern).true_count:
             refuse(pc.match_substring_regex(strings, pattern), "as a number it would lose digits")
 
