@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from airflow_odf.tasks.report import DatasetChange, TaskReport
@@ -40,7 +40,7 @@ class DagShape:
     @property
     def digest(self) -> str:
         """Changes when the tasks do. A run is created only once Airflow has parsed a DAG with this digest."""
-        return hashlib.sha256(json.dumps([asdict(task) for task in self.tasks]).encode()).hexdigest()[:10]
+        return hashlib.sha256(json.dumps([vars(task) for task in self.tasks]).encode()).hexdigest()[:10]
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,8 @@ class OdfBundle(BaseDagBundle):
         # By default all Airflows on a machine, and all users whom tasks run as, share `base_dir`.
         home = zlib.crc32(os.fsencode(os.environ.get("AIRFLOW_HOME", "")))
         self._path = self.base_dir / (f"worker-{os.getuid()}" if self._starting_dag else f"dags-{home:08x}")
+        # Rendering thousands of DAGs every few seconds, only to find them unchanged, would keep a core busy.
+        self._written: object = None
 
     @property
     def path(self) -> Path:
@@ -66,7 +68,10 @@ class OdfBundle(BaseDagBundle):
                 log.exception("Could not refresh the ODF bundle; its DAGs stay as they are")
                 stubs.write_outage_stub(self.path, f"ODF manifests are not being applied; run `odf doctor`.\n{error}")
                 return
+            if self._written == (shapes, problems, stubs.fingerprint(self.path)):
+                return
             changed = stubs.write_stubs(self.path, shapes, problems, self._folder.settings.folder)
+            self._written = (shapes, problems, stubs.fingerprint(self.path))
         if changed:
             self._parse_soon(changed)
 

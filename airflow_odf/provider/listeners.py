@@ -20,6 +20,15 @@ _BY_HAND = "manually set"
 
 
 @hookimpl
+def on_starting(component: Any) -> None:
+    # LocalExecutor forks its workers from the scheduler, so what is loaded here no task has to load.
+    if hasattr(component, "job_type"):
+        from airflow_odf.provider.worker import preload
+
+        preload()
+
+
+@hookimpl
 def on_dag_run_running(dag_run: Any, msg: str) -> None:
     _run_changed(dag_run, "running", msg)
 

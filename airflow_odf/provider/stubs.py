@@ -71,6 +71,11 @@ def write_outage_stub(folder: Path, message: str) -> None:
     _write(folder / _OUTAGE_STUB, _ERROR_STUB.format(message=message))
 
 
+def fingerprint(folder: Path) -> dict[str, int]:
+    """Differs once a file has been added, changed or removed."""
+    return {path.name: path.stat().st_ctime_ns for pattern in ("*.py", "*.json") for path in folder.glob(pattern)}
+
+
 def has_dag_stubs(folder: Path) -> bool:
     return any(folder.glob("*.json"))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Asset
@@ -24,6 +25,18 @@ if TYPE_CHECKING:
     from airflow_odf.tasks.report import TaskOutcome, TaskReport
 
 _ESCAPED_NUL = re.compile(r"(?<!\\)((?:\\\\)*)\\u0000")
+
+
+def preload() -> None:
+    """Load what every task needs. Not pyarrow: it starts threads, which would not survive a fork."""
+    from airflow_odf.tasks.order import WorkOrder
+    from airflow_odf.tasks.report import DatasetChange, Intent, TaskOutcome, TaskReport
+
+    for name in ("bundle", "config", "factory", "folder", "resolvers"):
+        import_module(f"airflow_odf.provider.{name}")
+    import_module("airflow_odf.tasks.execute")
+    for model in (WorkOrder, TaskReport, TaskOutcome, Intent, DatasetChange):
+        model.model_rebuild()
 
 
 def run_task(operator: BaseOperator, context: Context) -> None:

@@ -145,6 +145,36 @@ def test_a_selector_over_many_datasets_reads_no_data_and_a_worker_builds_only_it
     assert len(list(on_worker.path.glob("flows*"))) == 1
 
 
+def test_a_refresh_renders_stubs_only_after_a_change_to_the_manifests_or_the_stubs(bundle_home, monkeypatch):
+    manifests = bundle_home / "odf-folder" / "a.yaml"
+    write_atomically(manifests, dataset("a"), flow("check", "%", {"kind": "Verify"}))
+    bundle, write_stubs, renders = refreshed(), stubs.write_stubs, []
+    monkeypatch.setattr(stubs, "write_stubs", lambda *arguments: renders.append(write_stubs(*arguments)))
+    bundle.refresh()
+    assert renders == []
+
+    next(bundle.path.glob("*.json")).unlink()
+    bundle.refresh()
+    assert len(DagBag(dag_folder=bundle.path).dags) == 1
+    write_atomically(manifests, dataset("a"), dataset("b"), flow("check", "%", {"kind": "Verify"}))
+    bundle.refresh()
+    assert len(DagBag(dag_folder=bundle.path).dags) == 2
+
+
+STARTING = """
+import sys, types
+from airflow_odf.provider.listeners import on_starting
+for component in (object(), types.SimpleNamespace(job_type=None)):
+    on_starting(component)
+    print([name for name in ("airflow_odf.tasks.execute", "pyarrow", "datafusion", "boto3") if name in sys.modules])
+"""
+
+
+def test_the_scheduler_loads_what_its_workers_need_and_a_task_of_another_dag_does_not():
+    done = subprocess.run([sys.executable, "-c", STARTING], capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines()[-2:] == ["[]", "['airflow_odf.tasks.execute']"]
+
+
 def test_an_unreachable_store_leaves_the_dags_alone_and_says_so(bundle_home, monkeypatch):
     write_atomically(bundle_home / "odf-folder" / "a.yaml", dataset("a"), flow("check", "a", {"kind": "Verify"}))
     before = set(DagBag(dag_folder=refreshed().path).dags)
