@@ -21,7 +21,7 @@ from airflow_odf.settings import Settings
 from airflow_odf.tasks.order import DatasetLocation
 from airflow_odf.tasks.values import open_storage
 from airflow_odf.web.pages import flows, lineage
-from airflow_odf.web.pages.chain import Chain, read_chain
+from airflow_odf.web.pages.chain import Chain, TooCostly, read_chain
 from airflow_odf.web.pages.chart import chart
 from airflow_odf.web.pages.view import Page, Paged, View, matches
 
@@ -107,6 +107,7 @@ def dataset_page(view: View, reading: Reading) -> Page:
         "dataset": dataset,
         "chain": chain,
         "problem": reading.problem and _tell(view, dataset, reading.problem),
+        "too_costly": isinstance(reading.problem, TooCostly),
         "head": view.tx.heads.of(dataset.id),
         "targets": flows.targets_of(view, view.tx.bindings.of_target(dataset.id)),
         "drawing": lineage.draw(graph, graph.with_neighbours([dataset.id], depth=2), view.catalog.by_id),
