@@ -9,8 +9,10 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any, NamedTuple
+
+import psutil
 
 from airflow_odf.cli.local_airflow import LocalAirflow
 from benchmarks import manifests
@@ -32,30 +34,32 @@ _CONFIG = {
     "odf": {"allow_commands": "True"},
 }
 
+# Bare operators are the cheapest tasks that reach a worker. PythonOperator and `@task` import more.
 _HAND_WRITTEN = """\
-import logging
 import time
 from pathlib import Path
 
-from airflow.providers.standard.operators.python import PythonOperator
-from airflow.sdk import DAG, Asset
+from airflow.sdk import DAG, Asset, BaseOperator
 
 
-def nothing():
-    logging.getLogger("airflow.task").info("Starting nothing")
+class Nothing(BaseOperator):
+    def execute(self, context):
+        self.log.info("Starting nothing")
 
 
-def commit():
-    time.sleep(float(Path({delay!r}).read_text()))
-    Path({head!r}).write_text("new")
+class Commit(BaseOperator):
+    def execute(self, context):
+        self.log.info("Starting to wait")
+        time.sleep(float(Path({delay!r}).read_text()))
+        Path({head!r}).write_text("new")
 
 
 with DAG("empty"):
-    PythonOperator(task_id="work", python_callable=nothing)
+    Nothing(task_id="work")
 with DAG("producer"):
-    PythonOperator(task_id="work", python_callable=commit, outlets=[Asset("plain")])
+    Commit(task_id="work", outlets=[Asset("plain")])
 with DAG("consumer", schedule=[Asset("plain")]):
-    PythonOperator(task_id="work", python_callable=nothing)
+    Nothing(task_id="work")
 """
 
 
@@ -92,18 +96,18 @@ def run(lab: Lab, names: Collection[str]) -> Iterator[Figure]:
 
 def _latency(lab: Lab, site: _Site) -> Figure:
     # A task starts on a turn of the scheduler, which takes one each second. Commits are spread evenly over that second.
-    rounds = 2 * lab.repeats
+    rounds = 3 * lab.repeats
     pairs = [(site.wake_ours(turn / rounds), site.wake_theirs(turn / rounds)) for turn in range(rounds)]
-    ours, theirs = _medians(pairs, "commit to running")
+    ours, theirs = _summarize(pairs, "commit to running", mean)
     return ratio("From a commit to the downstream task running", ours, "Airflow's assets", theirs, at_most=1)
 
 
 def _start(lab: Lab, site: _Site) -> Iterator[Figure]:
     pairs = [(site.run(_VERIFY), site.run("empty")) for _ in range(2 * lab.repeats)]
-    ours, theirs = _medians([[task.working - task.queued for task in pair] for pair in pairs], "queued to working")
+    ours, theirs = _summarize([[task.working - task.queued for task in pair] for pair in pairs], "queued to working")
     work = f"Start of one task, {site.bindings:,} bindings"
     yield ratio(work, ours * 1000, "an empty task", theirs * 1000, at_most=1.25, unit="ms")
-    ours, theirs = _medians([[task.ended - task.queued for task in pair] for pair in pairs], "queued to ended")
+    ours, theirs = _summarize([[task.ended - task.queued for task in pair] for pair in pairs], "queued to ended")
     yield ratio("The same, to the end of a small Verify", ours * 1000, "an empty task", theirs * 1000, unit="ms")
 
 
@@ -124,11 +128,11 @@ def _idle(lab: Lab, site: _Site) -> Iterator[Figure]:
     yield Figure("The same: runs without new data", str(created), target="none", met=not created)
 
 
-def _medians(pairs: list[Any], what: str) -> tuple[float, float]:
+def _summarize(pairs: list[Any], what: str, average: Callable[..., float] = median) -> tuple[float, float]:
     ours, theirs = zip(*pairs, strict=True)
     for name, values in (("ours", ours), ("hand-written", theirs)):
-        note(f"  {what}, {name}: {median(values):.3f} s ({min(values):.3f} to {max(values):.3f} in {len(values)})")
-    return median(ours), median(theirs)
+        note(f"  {what}, {name}: {average(values):.3f} s ({min(values):.3f} to {max(values):.3f} in {len(values)})")
+    return average(ours), average(theirs)
 
 
 class _Site:
@@ -173,6 +177,7 @@ class _Site:
         parsed = "SELECT count(DISTINCT dag_id) FROM serialized_dag"
         self._wait(lambda: self._query(parsed)[0][0] == bindings + 3, f"{bindings:,} DAGs", every=2)
         note(f"  {bindings:,} bindings are DAGs after {time.monotonic() - began:.0f} s")
+        self._wait(self._is_done_parsing, "the DAG processor to rest")
         self.bindings = bindings
 
     def run(self, dag_id: str) -> _Task:
@@ -212,6 +217,12 @@ class _Site:
         self._asked += 1
         return self._task(downstream, done).running - head.stat().st_mtime
 
+    def _is_done_parsing(self) -> bool:
+        process = psutil.Process(self.local.processes["dag-processor"].pid)
+        before = sum(process.cpu_times()[:4])
+        time.sleep(2)
+        return sum(process.cpu_times()[:4]) - before < 0.3 and not process.children()
+
     def _write_waiting(self, bindings: int) -> None:
         waiting = (manifests.derivative(f"waiting-{number}", "quiet") for number in range(bindings - 3))
         self._airflow.write("waiting.yaml", "\n---\n".join(map(json.dumps, waiting)))
@@ -222,8 +233,11 @@ class _Site:
         if state != "success":
             raise WrongResult(f"the task of {dag_id} ended as {state}:\n{log.read_text()[-3000:]}")
         lines = map(json.loads, log.read_text().splitlines())
-        working = next((line["timestamp"] for line in lines if line["event"].startswith("Starting ")), times[1])
-        return _Task(*map(_seconds, (times[0], times[1], working, times[2])))
+        queued, running, ended = map(_seconds, times)
+        working = [_seconds(line["timestamp"]) for line in lines if line["event"].startswith("Starting ")]
+        if len(working) != 1:
+            raise WrongResult(f"the log of {dag_id} does not show when its work began:\n{log.read_text()[-3000:]}")
+        return _Task(queued, running, working[0], ended)
 
     def _ended(self, dag_id: str) -> list[Any]:
         return self._query(
