@@ -78,7 +78,7 @@ class RemoteBackend:
     def dataset(self, name: str) -> Dataset:
         from airflow_odf.datasets.dataset import Dataset
 
-        return Dataset(self.caller.dataset_storage(name), name=name, cache="ignore")
+        return Dataset(self.caller.dataset_storage(name), name=name)
 
 
 class LocalBackend:

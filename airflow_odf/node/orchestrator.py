@@ -115,7 +115,7 @@ class Orchestrator(Protocol):
         """Emit asset events for whatever part of this change the dataset's events do not tell of yet."""
 
     def publish_values(self, connections: Mapping[str, Mapping[str, str]]) -> None:
-        """Make the managed Connections exactly these: conn id to the keys and values of its extra."""
+        """Make the managed Connections exactly these: conn id to the keys and values that it holds."""
 
     def gauge(self, name: str, value: float) -> None: ...
 

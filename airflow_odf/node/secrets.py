@@ -84,7 +84,7 @@ def value_holders(catalog: Catalog) -> Iterator[Resource]:
 
 
 def managed_connections(catalog: Catalog, keys: Sequence[str]) -> dict[str, dict[str, str]]:
-    """The keys and values of each managed Connection's extra, by its id."""
+    """The keys and values that each managed Connection holds, by its id."""
     return {
         _connection_id(resource): values
         for resource in value_holders(catalog)

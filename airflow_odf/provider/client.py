@@ -157,7 +157,7 @@ class Client:
         return found | {"url": f"{self._api}/datasets/{found['account']}/{found['name']}/"}
 
     def dataset_storage(self, name: str) -> Storage:
-        """A dataset's files, read-only. Give it to ``Dataset`` with ``cache="ignore"``."""
+        """A dataset's files, read-only."""
         from airflow_odf.tasks.transfer.remote import open_remote
 
         return open_remote(self.dataset(name)["url"], self._token)

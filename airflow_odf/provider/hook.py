@@ -114,7 +114,7 @@ class OdfHook(BaseHook):
         from airflow_odf.datasets.dataset import Dataset
 
         with self._client() as client:
-            dataset = Dataset(client.dataset_storage(name), name=name, cache="ignore")
+            dataset = Dataset(client.dataset_storage(name), name=name)
         return dataset, dataset.state(head) if head else dataset.existing_state()
 
 

@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal
 from fastapi import Header, Path, Request, Response
 from fastapi.responses import StreamingResponse
 
+from airflow_odf.datasets import cache
 from airflow_odf.datasets.errors import StorageError
 from airflow_odf.datasets.storage import Storage
 from airflow_odf.errors import OdfError
@@ -94,12 +95,8 @@ async def dataset(request: Request, visitor: SignedIn, name: Name) -> Reply:
 @router.head("/datasets/{account}/{name}/refs/head", include_in_schema=False)
 async def dataset_head(visitor: MaybeAnonymous, account: str, name: str) -> Response:
     """The hash of the dataset's newest block."""
-    location = await with_store(_readable, visitor, f"{account}/{name}")
-    # Read in one go: a commit may replace it at any moment.
-    head = await _lane(location)(lambda: _open(location.storage, visitor.node.settings).read("refs/head"))
-    if head is None:
-        raise NotFound(f"{location.label} has no chain yet. Run the flow that writes it.")
-    return Response(head, media_type=_BYTES, headers={"Cache-Control": "no-store"})
+    absent = "has no chain yet. Run the flow that writes it."
+    return await _replaceable_file(visitor, f"{account}/{name}", "refs/head", absent)
 
 
 @router.get("/datasets/{account}/{name}/{folder}/{hash}", **_FILE)
@@ -120,6 +117,21 @@ async def dataset_file(
     chunks = storage.stream(key)
     first = await lane(_next_chunk, chunks)
     return StreamingResponse(_relay(lane, first, chunks), media_type=_BYTES, headers=headers)
+
+
+@router.get(f"/datasets/{{account}}/{{name}}/{cache.FOLDER}/{{hash}}", include_in_schema=False)
+async def dataset_cache(visitor: MaybeAnonymous, account: str, name: str, hash_: Hash) -> Response:
+    """For this package's own client, which it spares a walk of the whole chain. A miss is harmless."""
+    return await _replaceable_file(visitor, f"{account}/{name}", f"{cache.FOLDER}/{hash_}", "has no such cache entry.")
+
+
+async def _replaceable_file(visitor: Visitor, name: str, key: str, absent: str) -> Response:
+    """Read in one go: a commit may replace it at any moment."""
+    location = await with_store(_readable, visitor, name)
+    content = await _lane(location)(lambda: _open(location.storage, visitor.node.settings).read(key))
+    if content is None:
+        raise NotFound(f"{location.label} {absent}")
+    return Response(content, media_type=_BYTES, headers={"Cache-Control": "no-store"})
 
 
 def _readable(visitor: Visitor, name: str) -> DatasetLocation:

@@ -11,6 +11,9 @@ import pytest
 import yaml
 
 from airflow_odf.cli.main import main
+from airflow_odf.datasets.commit import Commit
+from airflow_odf.datasets.dataset import Dataset
+from airflow_odf.datasets.reader import read_records
 from airflow_odf.node.caller import Caller, Rejected
 from airflow_odf.node.errors import Conflict, Forbidden, Invalid, NotFound, Unauthenticated
 from airflow_odf.provider.client import Client
@@ -20,6 +23,7 @@ from airflow_odf.tasks.ingest.errors import IdempotencyConflict, UnreadableData
 from tests.support.accounts import flow, manifest, root, source
 from tests.support.api_server import PASSWORD
 from tests.support.network import Reply
+from tests.support.orders import add_rows
 
 PIPELINE = [root("orders"), source("feed"), flow("ingest", "orders", {"kind": "Ingest", "source": "feed"})]
 
@@ -31,6 +35,24 @@ def test_it_has_the_callers_methods():
     for name, method in vars(Caller).items():
         if not name.startswith("_") and name != "push":
             assert parameters(getattr(Client, name)) == parameters(method), name
+
+
+def test_reading_the_end_of_a_long_chain_takes_few_requests(api, monkeypatch):
+    api.apply(root("orders"))
+    commit = Commit(api.dataset("orders"))
+    add_rows(commit, [{"n": 1}])
+    for number in range(200):
+        commit.add_data(source_state={"sourceName": "feed", "kind": "odf/etag", "value": str(number)})
+    add_rows(commit, [{"n": 2}])
+    commit.publish()
+
+    storage, keys = api.client("admin").dataset_storage("orders"), []
+    monkeypatch.setattr(
+        storage, "read", lambda key, limit=None, read=storage.read: keys.append(key) or read(key, limit)
+    )
+    dataset = Dataset(storage)
+    assert read_records(dataset, dataset.state(), start=1).read_all()["n"].to_pylist() == [2]
+    assert 0 < len(keys) < 10
 
 
 def test_it_gives_the_callers_results(api):

@@ -27,6 +27,7 @@ class Route:
 
 
 HEAD = Route("/datasets/alice/orders/refs/head", [("Read", ORDERS)])
+CACHE = Route("/datasets/alice/orders/airflow-odf/cache/v1/latest", [("Read", ORDERS)])
 BLOCK = Route("/datasets/alice/orders/blocks/{head}", [("Read", ORDERS)])
 ROUTES = {
     "GET /status": Route("/status", ungranted=200),
@@ -56,6 +57,7 @@ ROUTES = {
     "HEAD /datasets/{account}/{name}/refs/head": HEAD,
     "GET /datasets/{account}/{name}/{folder}/{hash}": BLOCK,
     "HEAD /datasets/{account}/{name}/{folder}/{hash}": BLOCK,
+    "GET /datasets/{account}/{name}/airflow-odf/cache/v1/{hash}": CACHE,
 }
 
 
@@ -105,7 +107,7 @@ def prepare(api, name):
 @pytest.mark.parametrize("name", ROUTES)
 def test_strangers_the_disabled_and_the_anonymous_get_nothing_and_a_grant_is_enough(api, name):
     route, call = ROUTES[name], prepare(api, name)
-    before, transfer = state(api), route in (HEAD, BLOCK)
+    before, transfer = state(api), route in (HEAD, BLOCK, CACHE)
 
     stranger = call("carol")
     assert stranger.status_code == route.ungranted
