@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from airflow_odf.datasets.commit import Commit
+from airflow_odf.datasets.errors import IncompatibleSchema
 from airflow_odf.datasets.schemas import arrow_schema
 from airflow_odf.datasets.state import ChainState, Vocabulary
 from airflow_odf.datasets.times import from_datetime
@@ -23,7 +24,7 @@ from airflow_odf.resources.tasks import IngestTask
 from airflow_odf.tasks import metadata, records
 from airflow_odf.tasks.context import TaskContext, count
 from airflow_odf.tasks.ingest import prepare
-from airflow_odf.tasks.ingest.errors import InvalidSource
+from airflow_odf.tasks.ingest.errors import InvalidSource, UnreadableData
 from airflow_odf.tasks.ingest.ingress.base import DEFAULT_BATCH_SIZE, Delivery, Fetch, State
 from airflow_odf.tasks.ingest.read.columns import GuessTooNarrow
 from airflow_odf.tasks.ingest.rows import Part, Reader, blaming
@@ -97,13 +98,15 @@ class _Ingest:
     def _deliver(self, delivery: Delivery) -> None:
         try:
             self._commit(delivery)
-        except InvalidKey:
-            # Two pushes with one key are no contradiction: one came after the other.
-            if len(delivery.parts) < 2:
+        except (InvalidKey, UnreadableData, IncompatibleSchema) as error:
+            # Pushes that clash may each be right: two have one key, or the Source was edited between them. Messages
+            # are acknowledged only together, so they are split only for a key, which keeps repeats out.
+            if len(delivery.parts) < 2 or not (delivery.states or isinstance(error, InvalidKey)):
                 raise
             half = len(delivery.parts) // 2
             state = delivery.states[half - 1] if delivery.states else None
-            self._deliver(replace(delivery, parts=delivery.parts[:half], state=state, is_last=False))
+            earlier = Delivery(delivery.parts[:half], state, delivery.event_time, is_last=False)
+            self._deliver(replace(earlier, states=delivery.states[:half]))
             self._deliver(replace(delivery, parts=delivery.parts[half:], states=delivery.states[half:]))
 
     def _commit(self, delivery: Delivery) -> None:

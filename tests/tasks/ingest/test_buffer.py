@@ -13,7 +13,7 @@ import pytest
 
 from airflow_odf.datasets.errors import StorageError
 from airflow_odf.tasks.ingest import buffer, journal
-from tests.support.ingest import Feed, die_after_swap, die_before_swap, push_each
+from tests.support.ingest import Feed, FileFeed, die_after_swap, die_before_swap, push_each
 
 DECLARED = "read: {kind: NdJson, ddlSchema: [n BIGINT]}"
 INFERRED = "read: {kind: NdJson}"
@@ -294,3 +294,42 @@ def test_the_batch_of_a_push_that_died_is_never_ingested_and_is_swept_up(local_b
     os.utime(feed.storage.path(orphan), (0, 0))
     feed.run()
     assert (feed.column("n"), feed.files()) == ([2], [])
+
+
+def test_pushes_from_before_and_after_an_edit_of_the_source_all_get_through(local_bench):
+    Pushed(local_bench).push([1])
+    as_text = "read: {kind: NdJson, ddlSchema: [n STRING]}"
+    feed = Pushed(local_bench, as_text)
+    feed.push(["2"])
+    outcome = feed.run()
+    assert (outcome.error["kind"], feed.column("n"), feed.waiting()) == ("IncompatibleSchema", [1], 1)
+
+    query = "preprocess: {kind: Sql, engine: datafusion, query: 'select cast(n as bigint) as n from input'}"
+    feed = Pushed(local_bench, f"{as_text}, {query}")
+    feed.push(["3"])
+    feed.succeed()
+    assert (feed.column("n"), feed.waiting()) == ([1, 2, 3], 0)
+
+
+def test_a_pushed_snapshot_that_retracts_too_much_waits_until_it_is_allowed(local_bench):
+    feed = Pushed(local_bench, f"{DECLARED}, merge: {{kind: Snapshot, primaryKey: [n]}}")
+    for snapshot in ([1, 2, 3], [1], [1, 2, 3, 4]):
+        feed.push(snapshot)
+    assert (feed.run().error["kind"], feed.waiting()) == ("TooManyRetractions", 5)
+    feed.target = feed.target.model_copy(update={"annotations": {"airflow-odf/max-retracted-share": 1}})
+    feed.succeed()
+    assert feed.rows("op", "n")[3:] == [(1, 2), (1, 3), (0, 2), (0, 3), (0, 4)]
+
+
+def test_a_pushed_and_a_polled_source_keep_their_positions_through_a_compaction(local_bench):
+    pushed = Pushed(local_bench)
+    polled = FileFeed(local_bench, DECLARED, source={"name": "polled"})
+    for number in (1, 3):
+        pushed.push([number])
+        pushed.succeed()
+        polled.write(lines([number + 1])).succeed()
+    local_bench.succeed({"kind": "Compaction"}, pushed.target)
+    assert (pushed.waiting(), pushed.is_idle(), polled.is_idle()) == (0, True, True)
+    pushed.push([5])
+    pushed.succeed()
+    assert pushed.column("n") == [1, 2, 3, 4, 5]
