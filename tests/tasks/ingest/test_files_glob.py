@@ -98,3 +98,13 @@ def test_a_file_that_is_still_being_written_is_not_committed(local_bench):
     grow = "prepare: [{kind: Pipe, command: [sh, -c, 'cat; echo 2 >> in/a.csv']}]"
     feed = Feed(local_bench, f"ingress: {{kind: FilesGlob, path: 'in/*'}}, {grow}, {CSV}")
     feed.fail("SourceUnavailable", "changed while it was read", recoverable=True)
+
+
+def test_changing_the_order_to_event_time_ingests_no_file_again(local_bench):
+    drop(local_bench, {"01.02.2024.csv": 1, "31.01.2024.csv": 2})
+    globbing(local_bench).succeed()
+    drop(local_bench, {"31.03.2024.csv": 3})
+    feed = globbing(local_bench, more=f"order: ByEventTime, {BY_DAY}")
+    feed.succeed()
+    assert feed.column("n") == [1, 2, 3]
+    assert feed.is_idle()

@@ -38,7 +38,7 @@ def deliveries(fetch: Fetch, ingress: FilesGlobIngress) -> Iterator[Delivery]:
     done = 0
     if stored:
         last = json.loads(stored)
-        position = (last["time"] if ingress.order == "ByEventTime" else 0, last["name"])
+        position = _position(last, matches) if ingress.order == "ByEventTime" else (0, last["name"])
         done = sum(match[:2] <= position for match in matches)
         _warn_of_late_files(fetch, matches[:done], last)
 
@@ -51,7 +51,7 @@ def deliveries(fetch: Fetch, ingress: FilesGlobIngress) -> Iterator[Delivery]:
         moment = event_time(ingress.event_time, match.name, file.modified)
         state = {
             "name": match.name,
-            "time": moment.timestamp() if moment else 0,
+            "time": moment.timestamp() if moment else None,
             "count": count,
             "digest": names.hexdigest()[:16],
             "listed": round(listed, 3),
@@ -80,6 +80,14 @@ def _matches(fetch: Fetch, ingress: FilesGlobIngress) -> list[_Match]:
         moment = event_time(ingress.event_time, name, modified) if by_time else None
         matches.append(_Match(moment.timestamp() if moment else 0, name, path))
     return sorted(matches)
+
+
+def _position(last: dict[str, Any], matches: list[_Match]) -> tuple[float, str]:
+    """Where the order by event time has got to. A position without a time dates from when the order was by name."""
+    if last["time"] is not None:
+        return last["time"], last["name"]
+    taken = ((match.time, match.name) for match in matches if match.name <= last["name"])
+    return max(taken, default=(float("-inf"), ""))
 
 
 def _encoded(match: _Match) -> bytes:
