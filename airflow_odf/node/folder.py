@@ -25,14 +25,18 @@ def fingerprint(folder: Path) -> list[object]:
     return marks
 
 
-def propose_folder(tx: Transaction, folder: Path, loaded: Loaded, *, prune: bool) -> Proposal:
-    """Each good manifest is applied. A bad one leaves its last good generation running, and says so in its status."""
+def propose_folder(tx: Transaction, folder: Path, files: list[object], loaded: Loaded, *, prune: bool) -> Proposal:
+    """Each good manifest is applied. A bad one leaves its last good generation running, and says so in its status.
+
+    :param files: the folder's fingerprint from before it was read
+    """
     provenance = Provenance(origin_of(tx.settings, folder), folder)
     default_account = tx.catalog.default_account
     proposal = propose(tx, NODE, default_account, ((document, provenance) for document in loaded.documents))
     applied = {change.new.id for change in proposal.changes}
     absent = [r for r in tx.catalog.by_id.values() if r.origin == provenance.origin and r.id not in applied]
-    unreadable = loaded.problems + _emptied({folder / resource.file for resource in absent if resource.file})
+    work = [r for r in tx.resources.live_work(provenance.origin) if r.deletion_requested_at is None]
+    unreadable = loaded.problems + _emptied({folder / r.file for r in (*absent, *work) if r.file})
     proposal.problems = unreadable + proposal.problems
 
     def key(identity: Identity) -> str:
@@ -48,8 +52,10 @@ def propose_folder(tx: Transaction, folder: Path, loaded: Loaded, *, prune: bool
     # What looks removed may only be in a file that cannot be read, or in a folder that is not mounted.
     if prune and loaded.documents and not any(problem.severity == "error" for problem in unreadable):
         named = applied | {document.manifest.headers.id for document in loaded.documents}
-        work = (r for r in tx.resources.live_work(provenance.origin) if r.deletion_requested_at is None)
-        proposal.removed = [r for r in (*absent, *work) if r.key not in by_key and r.id not in named]
+        removed = [r for r in (*absent, *work) if r.key not in by_key and r.id not in named]
+        # Or in one that was written while the folder was read. The next read tells.
+        if removed and fingerprint(folder) == files:
+            proposal.removed = removed
     return proposal
 
 

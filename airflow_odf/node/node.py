@@ -50,7 +50,7 @@ class Node:
             if prune and not folder.exists() and not any(r.from_folder for r in tx.catalog.by_id.values()):
                 return []
         loaded = load_paths([folder], self.settings.default_account)
-        proposal, outline = apply(self.store, lambda tx: folders.propose_folder(tx, folder, loaded, prune=prune))
+        proposal, outline = apply(self.store, lambda tx: folders.propose_folder(tx, folder, files, loaded, prune=prune))
         self._applied = ((files, prune, outline), proposal.problems)
         return proposal.problems
 

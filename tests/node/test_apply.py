@@ -4,10 +4,11 @@ import pytest
 import sqlalchemy as sa
 from cryptography.fernet import Fernet
 
-from airflow_odf.node import caller
+from airflow_odf.node import caller, node
 from airflow_odf.node.caller import Rejected
 from airflow_odf.node.errors import Conflict, NotFound
 from airflow_odf.node.store import tables
+from airflow_odf.resources.loading import load_paths
 from tests.support.simulation import FERNET_KEY, condition, loaded
 from tests.support.simulation_manifests import (
     INGEST,
@@ -219,6 +220,39 @@ def test_a_folder_prunes_only_its_own_and_only_after_a_clean_read(world, tmp_pat
     (folder / "c.yaml").unlink()
     assert (sync(world, prune=False), names(world)) == ([], everything)
     assert (sync(world), names(world)) == ([], ["a", "by-api"])
+
+
+@pytest.mark.parametrize(
+    "held", [root("b"), manifest("Task", "b", {"kind": "Verify", "target": "a"})], ids=["Dataset", "Task"]
+)
+def test_a_file_that_has_become_empty_keeps_its_resources_until_it_is_removed(world, held):
+    type_, file = held["$schema"].rpartition("/")[2], world.settings.folder / "b.yaml"
+    world.write("a.yaml", root("a"))
+    world.write("b.yaml", held)
+    sync(world)
+    file.write_bytes(b"")
+    [problem] = world.node.apply_folder()
+    assert (problem.path, "is empty" in problem.message, "b" in names(world, type_)) == (file, True, True)
+    file.unlink()
+    assert (sync(world), "b" in names(world, type_)) == ([], False)
+
+
+def test_a_file_that_is_empty_only_while_it_is_read_keeps_its_resources(world, monkeypatch):
+    def read_during_a_save(*arguments):
+        (world.settings.folder / "b.yaml").write_bytes(b"")
+        found = load_paths(*arguments)
+        world.write("b.yaml", root("b"))
+        return found
+
+    world.write("a.yaml", root("a"))
+    world.write("b.yaml", root("b"), root("removed"))
+    sync(world)
+    world.write("a.yaml", root("a", labels={"edited": True}))
+    with monkeypatch.context() as patch:
+        patch.setattr(node, "load_paths", read_during_a_save)
+        sync(world)
+    assert names(world) == ["a", "b", "removed"]
+    assert (sync(world), names(world)) == ([], ["a", "b"])
 
 
 def test_a_refused_edit_is_not_taken_for_a_removal(world):
