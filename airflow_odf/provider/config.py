@@ -131,8 +131,10 @@ def _storage_url(text: str, home: Path) -> str:
 
 
 def _account(text: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9]+([._-][A-Za-z0-9]+)*", text):
-        raise ValueError("an account name has letters and digits, joined by single dots, dashes or underscores")
+    from airflow_odf.resources.scalars import is_name
+
+    if not is_name(text):
+        raise ValueError("an account name has letters and digits, joined by single dots or dashes")
     return text
 
 

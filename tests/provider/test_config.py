@@ -85,6 +85,7 @@ def test_the_store_joins_airflows_database_unless_that_is_sqlite(configure, monk
         ("storage_url", "s3://key:hunter2@bucket/"),
         ("store_url", "hunter2"),
         ("default_account", "a/b"),
+        ("default_account", "data_team"),
         ("allowed_hosts", "https://example.com/"),
         ("folder_bundle", "no-such-bundle"),
     ],
