@@ -18,5 +18,6 @@ def dataset_asset(name: str) -> Asset:
     parts = name.removeprefix("Dataset:").split("/")
     if len(parts) > 2 or not all(parts) or any(mark in part for part in parts for mark in ":% "):
         raise OdfError(f"{name!r} is not the name of one dataset; write `name` or `account/name`", kind="InvalidName")
-    account = conf.get("odf", "default_account", fallback="").strip() or DEFAULTS["default_account"]
-    return Asset(asset_uri("/".join([account, *parts][-2:])))
+    default = conf.get("odf", "default_account", fallback="").strip() or DEFAULTS["default_account"]
+    account, dataset = [default, *parts][-2:]
+    return Asset(asset_uri(f"{account.lower()}/{dataset}"))

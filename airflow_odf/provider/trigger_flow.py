@@ -61,7 +61,8 @@ class OdfTriggerFlowOperator(BaseOperator):
             self.log.info("Triggered %s for %d target(s)", self.flow, len(ids))
             wait = OdfActivationsTrigger(ids, self.conn_id, self.poll_interval)
             if self.deferrable:
-                self.defer(trigger=wait, method_name="execute_complete")
+                # Airflow applies `execution_timeout` only while a task is on a worker.
+                self.defer(trigger=wait, method_name="execute_complete", timeout=self.execution_timeout)
             while (event := wait.poll(client)) is None:
                 time.sleep(self.poll_interval)
         return self.execute_complete(context, event)

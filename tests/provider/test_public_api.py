@@ -1,13 +1,15 @@
 """`OdfHook` and `OdfTriggerFlowOperator` against a real Airflow."""
 
 import json
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
+from airflow.sdk.exceptions import TaskDeferred
 
 from airflow_odf import OdfError, OdfHook, OdfTriggerFlowOperator, dataset_asset
+from airflow_odf.provider.client import Client
 from tests.provider.manifests import dataset, flow, manifest, task
 from tests.support.airflow import unique_name
 from tests.support.network import Reply, http_server
@@ -100,6 +102,19 @@ def test_the_operator_waits_deferred_through_a_retry_and_fails_with_its_flow(air
     [result] = airflow.xcom(run, "wait", "return_value")
     assert (result["outcome"], len(scene.server.requests)) == ("Success", 2)
     assert result["dagRunId"] == airflow.flow_runs(result["dagId"], 2)[1].dag_run_id
+
+
+def test_the_execution_timeout_bounds_a_deferred_wait(monkeypatch):
+    monkeypatch.setenv("AIRFLOW_CONN_ODF_DEFAULT", json.dumps({"conn_type": "odf", "host": "http://127.0.0.1"}))
+    monkeypatch.setattr(Client, "trigger", lambda *_: [{"id": "an-activation"}])
+    with pytest.raises(TaskDeferred) as deferral:
+        OdfTriggerFlowOperator(task_id="t", flow="f", execution_timeout=timedelta(minutes=5)).execute({})
+    assert deferral.value.timeout == timedelta(minutes=5)
+
+
+def test_an_assets_account_is_in_lower_case_as_the_store_has_it(monkeypatch):
+    monkeypatch.setenv("AIRFLOW__ODF__DEFAULT_ACCOUNT", "Team")
+    assert [dataset_asset(name).name for name in ("Orders", "Acme/c")] == ["odf://team/Orders", "odf://acme/c"]
 
 
 def test_a_datasets_asset_is_named_by_account_and_name(monkeypatch):
