@@ -27,7 +27,6 @@ def admit(tx: Transaction, run: Run) -> WorkOrder:
     holder = tx.resources.require(run.id)
     orders = []
     for task in run.tasks:
-        order = TaskOrder(id=task.id, name=task.name, spec=task.parsed)
         if task.inherited:
             order = TaskOrder(id=task.id, name=task.name, spec=task.parsed, earlier_outcome=task.outcome)
         else:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 from datetime import UTC, datetime
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
 from airflow.configuration import conf as airflow_conf
 from cryptography.fernet import InvalidToken
@@ -40,6 +40,7 @@ from airflow_odf.provider.internals import (
     set_dag_run_state_to_success,
     stats,
 )
+from airflow_odf.provider.links import dag_path
 from airflow_odf.provider.names import DAG_PREFIX, DIGEST_TAG, MANAGED_CONNECTION_TYPE, RUN_TYPE, asset_uri
 from airflow_odf.tasks.report import DatasetChange
 
@@ -249,4 +250,4 @@ def _end(session: Session, run: DagRun, state: DagRunState) -> None:
 
 def _run_path(dag_id: str, run_id: str) -> str:
     root = urlsplit(airflow_conf.get("api", "base_url", fallback="")).path.rstrip("/")
-    return f"{root}/dags/{quote(dag_id)}/runs/{quote(run_id)}"
+    return f"{root}/{dag_path(dag_id, run_id)}"

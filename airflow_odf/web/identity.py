@@ -212,6 +212,5 @@ def _is_same_origin(request: Request) -> bool:
     return bool(origin) and origin in hosts
 
 
-NodeDep = Annotated[Node, Depends(get_node)]
 SignedIn = Annotated[Visitor, Depends(signed_in)]
 MaybeAnonymous = Annotated[Visitor, Depends(maybe_anonymous)]

@@ -101,8 +101,8 @@ class Resources:
         """Purge one deleted resource early."""
         self._connection.execute(_TABLE.delete().where(_TABLE.c.id == id_, _TABLE.c.deleted_at.is_not(None)))
 
-    def purge(self, deleted_before: datetime, limit: int) -> int:
-        return self._connection.execute(_PURGE, {"before": deleted_before, "limit": limit}).rowcount
+    def purge(self, deleted_before: datetime, limit: int) -> None:
+        self._connection.execute(_PURGE, {"before": deleted_before, "limit": limit})
 
     def tombstone(self, key: str) -> str | None:
         query = sa.select(tables.tombstone.c.value).where(tables.tombstone.c.name_key == key)
