@@ -1,6 +1,6 @@
 """A key beside a SQLite store, so that ``odf run`` can keep inline secrets before Airflow has a Fernet key.
 
-Once Airflow has one, this counts as an older key, and the next apply encrypts with Airflow's.
+Once Airflow has one, this counts as an older key, and the controller encrypts the values again with Airflow's.
 """
 
 from __future__ import annotations

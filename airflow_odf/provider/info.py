@@ -26,7 +26,7 @@ _OPTIONS: tuple[tuple[str, str, str | None, str], ...] = (
         "storage_url",
         "",
         "s3://my-bucket/datasets/",
-        "Where new datasets are kept: a local path or an S3 URL. By default ``$AIRFLOW_HOME/odf/datasets``.",
+        "Where datasets are kept: a local path or an S3 URL. By default ``$AIRFLOW_HOME/odf/datasets``.",
     ),
     ("storage_conn_id", "", "aws_default", "The Airflow Connection with the keys and endpoint of ``storage_url``."),
     ("default_account", "node", None, "The account of a manifest that names none."),

@@ -1,4 +1,4 @@
-"""Every name that this package takes from outside Airflow's public interface.
+"""The names that this package takes from outside Airflow's public interface, but for ``permissions`` and ``command``.
 
 They are the reason for the upper bound on Airflow's version. Only the API server, the DAG processor and commands use
 them; a task imports this module only when its manifest folder is in another bundle.
