@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from airflow.sdk import Asset
 from airflow.sdk.bases.xcom import BaseXCom
 from airflow.sdk.exceptions import (
     AirflowFailException,
+    AirflowRuntimeError,
     AirflowSkipException,
     AirflowTaskTerminated,
     DownstreamTasksSkipped,
@@ -84,15 +86,7 @@ def _execute(order: WorkOrder, task: TaskOrder, earlier: dict[str, TaskOutcome],
     from airflow_odf.tasks.execute import execute
     from airflow_odf.tasks.report import TaskOutcome, TaskReport
 
-    ti = context["ti"]
-
-    def on_report(report: TaskReport) -> None:
-        # A cancelled task is killed only at its next heartbeat, and should not commit in the meantime.
-        about_to_commit = report.intent and not report.outcome and report.intent.change != report.change
-        if about_to_commit and ti.get_dagrun_state(ti.dag_id, ti.run_id) in ("success", "failed"):
-            raise AirflowTaskTerminated("The DAG run was ended, so nothing more is committed")
-        _push(context, REPORT_KEY, report.to_json())
-
+    on_report = partial(send_report, context)
     try:
         settings = load_settings(locate_bundle=_may_read_folder(task))
         if _may_read_folder(task):
@@ -102,6 +96,23 @@ def _execute(order: WorkOrder, task: TaskOrder, earlier: dict[str, TaskOutcome],
         on_report(report)
         return report
     return execute(order, task, settings=settings, resolver=WorkerResolver(), earlier=earlier, on_report=on_report)
+
+
+def send_report(context: Context, report: TaskReport) -> None:
+    """An intent and an outcome must reach Airflow. Any other news can wait for them."""
+    from airflow_odf.errors import OdfError
+
+    ti = context["ti"]
+    about_to_commit = report.intent and not report.outcome and report.intent.change != report.change
+    try:
+        # A cancelled task is killed only at its next heartbeat, and should not commit in the meantime.
+        if about_to_commit and ti.get_dagrun_state(ti.dag_id, ti.run_id) in ("success", "failed"):
+            raise AirflowTaskTerminated("The DAG run was ended, so nothing more is committed")
+        _push(context, REPORT_KEY, report.to_json())
+    except AirflowRuntimeError as error:
+        if about_to_commit or report.outcome:
+            message = f"Airflow did not take the task's report. Check its API server and its database: {error}"
+            raise OdfError(message, kind="AirflowUnavailable", recoverable=True) from error
 
 
 def _may_read_folder(task: TaskOrder) -> bool:
