@@ -33,7 +33,8 @@ class World:
 
     def __init__(self, folder, store_url, **settings):
         self.now = START
-        defaults = {"storage_url": "s3://simulated/", "storage_poll_interval": 1, "fernet_keys": (FERNET_KEY,)}
+        # No real storage has this scheme, so a test that opens it by mistake reaches nothing.
+        defaults = {"storage_url": "simulated://node/", "storage_poll_interval": 1, "fernet_keys": (FERNET_KEY,)}
         self.settings = Settings(folder=folder, store_url=store_url, **defaults | settings)
         self.storage = FakeStorage(self.clock)
         self.airflow = FakeAirflow(self.storage, self.clock)
