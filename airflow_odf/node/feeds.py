@@ -71,9 +71,9 @@ def _backlog(producer: Resource, head: Head, consumer: Head) -> int | None:
     if producer.type == "Source":
         from airflow_odf.tasks.ingest.buffer import consumed
 
-        return (
-            max(count_to(head.last_offset) - consumed(consumer.source_states.get(producer.location or "")), 0) or None
-        )
+        accepted, taken = count_to(head.last_offset), consumed(consumer.source_states.get(producer.location or ""))
+        # A cursor beyond the end is another buffer's: the chain was synced here, or the buffer was deleted.
+        return (accepted - taken if taken <= accepted else accepted) or None
     block, offset = consumer.consumed.get(head.did or "", (None, None))
     if block == head.head:
         return None

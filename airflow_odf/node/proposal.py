@@ -236,7 +236,9 @@ class _Proposer:
             base = f"{new.account}/{new.name}".lower()
             candidates = (base, f"{base}_{new.id[:8]}")
         elif new.type == "Source":
-            candidates = (self._tx.resources.tombstone(new.key) or new.id, str(uuid.uuid4()))
+            # By name, so that another store finds the Source's position in a chain instead of ingesting all again.
+            by_name = uuid.uuid5(uuid.NAMESPACE_URL, f"odf:source/{new.account}/{new.name}".lower())
+            candidates = (self._tx.resources.tombstone(new.key) or str(by_name), str(uuid.uuid4()))
         else:
             return None
         location = next(candidate for candidate in candidates if candidate not in self._locations)

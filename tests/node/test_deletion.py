@@ -1,7 +1,9 @@
+from contextlib import closing
+
 import pytest
 
 from airflow_odf.node.errors import NotFound
-from tests.support.simulation import condition
+from tests.support.simulation import World, condition
 from tests.support.simulation_manifests import INGEST, VERIFY, flow, manifest, polled, root, trigger
 
 PUBLISH = {"kind": "SyncTo", "name": "publish", "destination": {"url": "s3://elsewhere/raw/"}}
@@ -103,6 +105,16 @@ def test_a_source_that_comes_back_does_not_ingest_everything_again(world):
     world.apply(polled(), flow("load", "raw", [trigger("Interval", interval="1h")], [INGEST]))
     world.wait(hours=1)
     assert (world.outcomes(), world.rows("raw")) == (["Success", "NoOp"], 5)
+
+
+def test_a_new_store_does_not_ingest_everything_again(world, tmp_path):
+    manifests = root("raw"), polled(), flow("load", "raw", [trigger("Interval", interval="1h")], [INGEST])
+    world.storage.offered["feed"] = 5
+    world.start(*manifests)
+    with closing(World(tmp_path / "odf", f"sqlite:///{tmp_path}/other.db")) as other:
+        other.storage.offered["feed"], other.storage.chains = 5, world.storage.chains
+        other.start(*manifests)
+        assert (other.outcomes(), other.rows("raw")) == (["NoOp"], 5)
 
 
 def test_removing_the_manifest_of_unfinished_standalone_work_cancels_it(world):

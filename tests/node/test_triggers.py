@@ -286,6 +286,18 @@ def test_a_source_trigger_batches_pushed_records(world):
     assert ([minutes(run) for run in world.runs()], world.rows("raw")) == ([0, 60], 107)
 
 
+def test_the_cursor_of_another_buffer_does_not_silence_a_source_trigger(world):
+    world.start(root("raw"), pushed(), flow("load", "raw", [trigger("Source", source="feed")], [INGEST]))
+    world.push("feed", 100)
+    world.settle()
+    world.storage.buffers.clear()
+    world.wait(minutes=1)
+    world.airflow.hold["ingest"] = "planned"
+    world.push("feed", 3)
+    world.settle()
+    assert len(world.runs()) == 2
+
+
 def test_a_cooldown_fires_at_once_and_then_batches_until_it_ends(world):
     world.start(*pipeline(cooldown="10min"))
     world.now = START + timedelta(minutes=1)
