@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from airflow_odf.cli.backend import add_backend_options, connect
-from airflow_odf.cli.output import Subparsers, add_output_option, count, note, positive, print_data, print_output
+from airflow_odf.cli.output import Subparsers, add_output_option, note, positive, print_data, print_output
 from airflow_odf.cli.progress import progress_line
+from airflow_odf.plurals import count
 
 if TYPE_CHECKING:
     from airflow_odf.datasets.dataset import Dataset

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from airflow_odf.cli.authoring import add_account_option, write_new_files
-from airflow_odf.cli.output import Subparsers, count, note
+from airflow_odf.cli.output import Subparsers, note
 from airflow_odf.errors import OdfError
+from airflow_odf.plurals import count
 
 if TYPE_CHECKING:
     from airflow_odf.resources.loading import Problem

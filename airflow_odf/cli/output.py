@@ -57,10 +57,6 @@ def note(message: str) -> None:
     print(message, file=sys.stderr)
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def _cell(value: object) -> str:
     text = "" if value is None else str(value)
     # Data must not be able to move the cursor or to break a row in two.

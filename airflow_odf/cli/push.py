@@ -8,7 +8,8 @@ from datetime import datetime
 from pathlib import Path
 
 from airflow_odf.cli.backend import add_backend_options, connect
-from airflow_odf.cli.output import Subparsers, add_output_option, count, print_data
+from airflow_odf.cli.output import Subparsers, add_output_option, print_data
+from airflow_odf.plurals import count
 
 
 def register(subparsers: Subparsers) -> None:

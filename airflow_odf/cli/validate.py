@@ -6,8 +6,9 @@ import argparse
 from pathlib import Path
 
 from airflow_odf.cli.authoring import add_account_option
-from airflow_odf.cli.output import Subparsers, add_output_option, count, note, print_data
+from airflow_odf.cli.output import Subparsers, add_output_option, note, print_data
 from airflow_odf.errors import OdfError
+from airflow_odf.plurals import count
 
 
 def register(subparsers: Subparsers) -> None:

@@ -13,8 +13,9 @@ from airflow_odf.datasets.commit import Commit
 from airflow_odf.datasets.reader import read_slices
 from airflow_odf.datasets.schemas import arrow_schema
 from airflow_odf.datasets.validation import has_effect
+from airflow_odf.plurals import count
 from airflow_odf.resources.tasks import CompactionTask
-from airflow_odf.tasks.context import TaskContext, count
+from airflow_odf.tasks.context import TaskContext
 from airflow_odf.tasks.metadata import WrongDatasetKind
 from airflow_odf.tasks.report import TaskOutcome
 

@@ -15,6 +15,7 @@ from airflow_odf.datasets.commit import Commit
 from airflow_odf.datasets.dataset import Dataset
 from airflow_odf.datasets.storage import Storage
 from airflow_odf.errors import OdfError
+from airflow_odf.plurals import count
 from airflow_odf.resources.base import Model
 from airflow_odf.resources.references import ValueRef
 from airflow_odf.settings import Settings
@@ -162,11 +163,6 @@ class TaskContext:
     def _send(self, **fields: Any) -> None:
         self.report = self.report.model_copy(update=fields)
         self.on_report(self.report)
-
-
-def count(number: int, noun: str) -> str:
-    """Such as ``1 block`` and ``12,000 records``."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _followed_by(first: DatasetChange, second: DatasetChange) -> DatasetChange:

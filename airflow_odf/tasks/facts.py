@@ -43,15 +43,6 @@ def read_facts(storage: Storage, head: str, previous_head: str | None = None) ->
     )
 
 
-def in_chain(storage: Storage, block_hash: str) -> bool:
-    """Whether a block is the head or one of its ancestors."""
-    dataset = Dataset(storage, cache="repair")
-    return dataset.contains(dataset.state(), block_hash)
-
-
 def has_landed(storage: Storage, change: DatasetChange) -> bool:
-    """Whether the swap that an intent announced took place.
-
-    Ask this rather than ``in_chain``: the block that a Reset moves to is in the chain before the swap too.
-    """
+    """Whether the swap that an intent announced took place, even one to a block that was in the chain before."""
     return Dataset(storage, cache="repair").has_moved(change.old_head, change.new_head, change.breaking)

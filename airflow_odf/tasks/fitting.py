@@ -10,7 +10,15 @@ import pyarrow.compute as pc
 
 from airflow_odf.datasets.errors import IncompatibleSchema
 from airflow_odf.datasets.evolution import describe, explicit, schema_of, unwrap
-from airflow_odf.datasets.schemas import TIMESTAMP, arrow_schema, canonical, from_arrow, stored_schema, system_fields
+from airflow_odf.datasets.schemas import (
+    TIMESTAMP,
+    arrow_schema,
+    canonical,
+    from_arrow,
+    is_list,
+    stored_schema,
+    system_fields,
+)
 from airflow_odf.datasets.state import ChainState, Vocabulary
 from airflow_odf.tasks.batches import plain_type
 from airflow_odf.tasks.merge.rows import offsets_from
@@ -62,7 +70,7 @@ class Fit:
             children = [self._converted(given.get(f.name), f.type, f"{name}.{f.name}", length) for f in target]
             return pa.StructArray.from_arrays(children, fields=list(target), mask=array.is_null())
         try:
-            if _is_list(array.type) and _is_list(target):
+            if is_list(array.type) and is_list(target):
                 items = array.flatten()
                 items = self._converted(items, target.value_type, f"{name}[]", len(items))
                 offsets = offsets_from(pc.list_value_length(array).fill_null(0).cast(pa.int32()))
@@ -204,7 +212,3 @@ def _is_time(kind: pa.DataType) -> bool:
 
 def _is_binary(kind: pa.DataType) -> bool:
     return bool(pa.types.is_binary(kind) or pa.types.is_fixed_size_binary(kind))
-
-
-def _is_list(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))

@@ -20,7 +20,8 @@ from airflow_odf.datasets.dataset import Dataset
 from airflow_odf.datasets.errors import CorruptFile, InvalidIdentifier, MissingFile
 from airflow_odf.datasets.identifiers import is_identifier, parse_hash
 from airflow_odf.datasets.storage import Entry
-from airflow_odf.tasks.context import TaskContext, count
+from airflow_odf.plurals import count
+from airflow_odf.tasks.context import TaskContext
 from airflow_odf.tasks.report import TaskOutcome
 
 _FOLDERS = ("data", "checkpoints", cache.FOLDER, "blocks")

@@ -8,8 +8,9 @@ from airflow_odf.datasets.errors import MissingFile
 from airflow_odf.datasets.identifiers import parse_hash
 from airflow_odf.datasets.state import ChainState
 from airflow_odf.errors import OdfError
+from airflow_odf.plurals import count
 from airflow_odf.resources.tasks import ResetTask
-from airflow_odf.tasks.context import TaskContext, count
+from airflow_odf.tasks.context import TaskContext
 from airflow_odf.tasks.report import TaskOutcome
 
 

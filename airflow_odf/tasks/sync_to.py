@@ -8,8 +8,9 @@ from typing import Any
 from airflow_odf.datasets.blocks import Block
 from airflow_odf.datasets.commit import Commit
 from airflow_odf.datasets.state import ChainState
+from airflow_odf.plurals import count
 from airflow_odf.resources.tasks import SyncToTask
-from airflow_odf.tasks.context import TaskContext, count
+from airflow_odf.tasks.context import TaskContext
 from airflow_odf.tasks.metadata import check_identity
 from airflow_odf.tasks.report import TaskOutcome
 from airflow_odf.tasks.transfer import files

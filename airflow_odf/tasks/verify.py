@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from airflow_odf.datasets.dataset import Dataset
 from airflow_odf.datasets.integrity import verify_dataset
+from airflow_odf.plurals import count
 from airflow_odf.resources.tasks import VerifyTask
-from airflow_odf.tasks.context import TaskContext, count
+from airflow_odf.tasks.context import TaskContext
 from airflow_odf.tasks.report import TaskOutcome
 
 

@@ -58,7 +58,8 @@ def test_a_fresh_reader_needs_a_few_requests_however_long_the_chain(long_chain):
     assert len(state.trail) < 100
     for number in (0, 1, 31, 32, 33, 1023, 1024, 1025, 2100, 2201):
         with counting() as requests:
-            assert facts.in_chain(storage, hashes[number])
+            dataset = Dataset(storage, cache="repair")
+            assert dataset.contains(dataset.state(), hashes[number])
         assert requests.total() <= 5
         with counting() as requests:
             assert Dataset(storage).state(hashes[number]).sequence == number

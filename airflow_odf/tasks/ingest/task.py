@@ -17,12 +17,13 @@ from airflow_odf.datasets.errors import IncompatibleSchema
 from airflow_odf.datasets.schemas import arrow_schema
 from airflow_odf.datasets.state import ChainState, Vocabulary
 from airflow_odf.datasets.times import from_datetime
+from airflow_odf.plurals import count
 from airflow_odf.resources.annotations import max_retracted_share
 from airflow_odf.resources.datasets import SetDataSchema
 from airflow_odf.resources.sources import UrlIngress
 from airflow_odf.resources.tasks import IngestTask
 from airflow_odf.tasks import metadata, records
-from airflow_odf.tasks.context import TaskContext, count
+from airflow_odf.tasks.context import TaskContext
 from airflow_odf.tasks.ingest import prepare
 from airflow_odf.tasks.ingest.errors import InvalidSource, UnreadableData
 from airflow_odf.tasks.ingest.ingress.base import DEFAULT_BATCH_SIZE, Delivery, Fetch, State

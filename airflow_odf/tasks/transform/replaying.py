@@ -11,7 +11,8 @@ from airflow_odf.datasets.logical_hash import LogicalHasher
 from airflow_odf.datasets.schemas import arrow_schema, stored_schema
 from airflow_odf.datasets.state import ChainState
 from airflow_odf.errors import OdfError
-from airflow_odf.tasks.context import TaskContext, count
+from airflow_odf.plurals import count
+from airflow_odf.tasks.context import TaskContext
 from airflow_odf.tasks.order import DatasetLocation
 from airflow_odf.tasks.records import with_system_columns
 from airflow_odf.tasks.transform.step import Input, InputDatasetCompacted, Step

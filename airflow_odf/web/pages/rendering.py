@@ -20,8 +20,8 @@ from airflow_odf.errors import OdfError
 from airflow_odf.node import why
 from airflow_odf.node.errors import Invalid, StoreUnavailable
 from airflow_odf.node.linking import RECONCILIATION_ERROR
+from airflow_odf.plurals import count
 from airflow_odf.provider.names import API_PATH
-from airflow_odf.tasks.context import count
 from airflow_odf.web.errors import status_of
 from airflow_odf.web.pages import chart, datasets, lineage, wording
 from airflow_odf.web.pages.view import Page, Urls, View

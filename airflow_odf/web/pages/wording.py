@@ -12,7 +12,7 @@ from markupsafe import Markup
 from airflow_odf.datasets.times import format_nanos
 from airflow_odf.node import runs
 from airflow_odf.node.state import Cause, Run, RunTask
-from airflow_odf.tasks.context import count
+from airflow_odf.plurals import count
 
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 _MAX_DOCUMENT_LENGTH = 50_000

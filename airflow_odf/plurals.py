@@ -1,0 +1,8 @@
+"""Counted things in messages."""
+
+from __future__ import annotations
+
+
+def count(number: int, noun: str) -> str:
+    """Such as ``1 block`` and ``12,000 records``."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
