@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from airflow_odf.errors import OdfError
 from benchmarks import data_path, in_airflow, parsing
 from benchmarks.figures import Figure, table
 from benchmarks.lab import ROOT, Lab, WrongResult, note
@@ -49,8 +50,10 @@ def main() -> int:
     for name, benchmark in benchmarks.items():
         note(f"{name}:")
         try:
-            figures += benchmark
-        except WrongResult as error:
+            for figure in benchmark:
+                note("  = " + "; ".join(filter(None, figure[:4])))
+                figures.append(figure)
+        except (WrongResult, OdfError) as error:
             note(f"  FAILED: {error}")
             failed = True
     elapsed = time.monotonic() - began

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from airflow_odf.cli.local_airflow import LocalAirflow
+from airflow_odf.cli.local_airflow import COMPONENTS, LocalAirflow
 from benchmarks import manifests
 from benchmarks.figures import Figure, bounded, ratio
+from benchmarks.jobs.controller import has_due_bindings
 from benchmarks.lab import Call, Lab, WrongResult, note
 from tests.support import eventually, free_port
 from tests.support.airflow import Airflow
@@ -25,13 +26,14 @@ NAMES = ("latency", "start", "idle")
 
 _INGEST, _TRANSFORM, _VERIFY = "odf.ingest__events", "odf.transform__derived", "odf.verify__events"
 _FEW = 10
+_PER_FILE = 1000
 _IDLE_SECONDS = 30
 _TIMEOUT = 1800
 
 _CONFIG = {
     # Parsing is measured by itself. Here it would take the processor from whichever side happened to be running.
     "dag_processor": {"min_file_process_interval": "3600", "dag_file_processor_timeout": "600"},
-    "odf": {"allow_commands": "True"},
+    "core": {"dagbag_import_timeout": "600"},
 }
 
 # Bare operators are the cheapest tasks that reach a worker. PythonOperator and `@task` import more.
@@ -75,7 +77,9 @@ class _Task(NamedTuple):
 def run(lab: Lab, names: Collection[str]) -> Iterator[Figure]:
     """The named benchmarks share one Airflow, which first has few bindings and then many."""
     with lab.workplace() as home:
-        local = LocalAirflow(Path(home), free_port(), config=_CONFIG)
+        database = {"sql_alchemy_conn": f"sqlite:///{home}/airflow.db?timeout=120"}
+        odf = {"store_url": f"sqlite:///{home}/odf/store.db", "allow_commands": "True"}
+        local = LocalAirflow(Path(home), free_port(), config={**_CONFIG, "database": database, "odf": odf})
         local.configure()
         site = _Site(local)
         try:
@@ -166,18 +170,31 @@ class _Site:
         self.local.start()
         # Nothing here defers.
         self.local.stop("triggerer")
-        self.grow(_FEW)
-        # The first task on each of the executor's workers is slower, for either side.
+        self._await_dags(_FEW)
         self.wake_ours(0)
         self.wake_theirs(0)
 
     def grow(self, bindings: int) -> None:
+        # On SQLite, a scheduler does not survive the wait for the DAG processor's long transactions.
+        self.local.stop("scheduler")
         self._write_waiting(bindings)
+        self._await_dags(bindings)
+        self.local.spawn("scheduler", *COMPONENTS["scheduler"])
+        self.run("empty")
+
+    def _await_dags(self, bindings: int) -> None:
         began = time.monotonic()
         parsed = "SELECT count(DISTINCT dag_id) FROM serialized_dag"
-        self._wait(lambda: self._query(parsed)[0][0] == bindings + 3, f"{bindings:,} DAGs", every=2)
+
+        def are_parsed() -> bool:
+            if errors := self._query("SELECT stacktrace FROM import_error"):
+                raise WrongResult(f"Airflow shows an import error: {errors[0][0]}")
+            return self._query(parsed) == [(bindings + 3,)]
+
+        self._wait(are_parsed, f"{bindings:,} DAGs", every=2)
         note(f"  {bindings:,} bindings are DAGs after {time.monotonic() - began:.0f} s")
         self._wait(self._is_done_parsing, "the DAG processor to rest")
+        self._wait(lambda: not has_due_bindings(self._airflow.node), "the controller to evaluate them", every=0.5)
         self.bindings = bindings
 
     def run(self, dag_id: str) -> _Task:
@@ -224,8 +241,9 @@ class _Site:
         return sum(process.cpu_times()[:4]) - before < 0.3 and not process.children()
 
     def _write_waiting(self, bindings: int) -> None:
-        waiting = (manifests.derivative(f"waiting-{number}", "quiet") for number in range(bindings - 3))
-        self._airflow.write("waiting.yaml", "\n---\n".join(map(json.dumps, waiting)))
+        waiting = [json.dumps(manifests.derivative(f"waiting-{number}", "quiet")) for number in range(bindings - 3)]
+        for start in range(0, len(waiting), _PER_FILE):
+            self._airflow.write(f"waiting-{start}.yaml", "\n---\n".join(waiting[start : start + _PER_FILE]))
 
     def _task(self, dag_id: str, index: int) -> _Task:
         run_id, state, *times = self._wait(lambda: self._ended(dag_id)[index:], f"a run of {dag_id}")[0]

@@ -9,8 +9,6 @@ from typing import Any
 
 from airflow_odf.datasets.storage.local import LocalStorage
 from airflow_odf.node.node import Node
-from airflow_odf.provider.config import load_settings
-from airflow_odf.provider.service import running_controller
 from benchmarks.jobs import Stopwatch
 
 _SETTLING_TIMEOUT = 600
@@ -18,12 +16,16 @@ _WARM_UP = 4
 
 
 def idle(watch: Stopwatch, seconds: float) -> dict[str, Any]:
+    # Importing Airflow writes to its home, so the process that only asks `has_due_bindings` must not.
+    from airflow_odf.provider.config import load_settings
+    from airflow_odf.provider.service import running_controller
+
     settings = load_settings()
     # The first look at each dataset is recorded in the store. That is not idling, so it is hurried through.
     hurried = Node(replace(settings, storage_poll_rate=10_000))
     with running_controller(hurried):
         deadline = time.monotonic() + _SETTLING_TIMEOUT
-        while _unseen(hurried):
+        while has_due_bindings(hurried) or _unseen(hurried):
             if time.monotonic() > deadline:
                 raise TimeoutError("the controller has not looked at every dataset")
             time.sleep(1)
@@ -40,6 +42,11 @@ def idle(watch: Stopwatch, seconds: float) -> dict[str, Any]:
         made = len(requests)
     with node.store.read() as tx:
         return {"bindings": len(tx.bindings.pairs()), "requests": made, "allowed": settings.storage_poll_rate}
+
+
+def has_due_bindings(node: Node) -> bool:
+    with node.store.read() as tx:
+        return bool(tx.bindings.due(tx.now, 1))
 
 
 def _unseen(node: Node) -> int:
