@@ -108,3 +108,11 @@ def test_changing_the_order_to_event_time_ingests_no_file_again(local_bench):
     feed.succeed()
     assert feed.column("n") == [1, 2, 3]
     assert feed.is_idle()
+
+
+def test_changing_the_order_to_names_is_refused_where_it_would_repeat_a_file(local_bench):
+    drop(local_bench, {"31.01.2024.csv": 1, "01.02.2024.csv": 2})
+    globbing(local_bench, more=f"order: ByEventTime, {BY_DAY}").succeed()
+    feed = globbing(local_bench)
+    feed.fail("InvalidSource", "Keep `order: ByEventTime`", recoverable=False)
+    assert feed.column("n") == [1, 2]

@@ -18,6 +18,7 @@ from airflow_odf.tasks.ingest.ingress.base import Delivery, Fetch, LocalFile, St
 from airflow_odf.tasks.ingest.rows import Part
 
 # JSON: the last file's `name` and event `time`, and the `count` and `digest` of the names up to it when `listed`.
+# `byTime` is there if the order was by event time.
 STATE_KIND = "airflow-odf/files"
 
 
@@ -40,6 +41,11 @@ def deliveries(fetch: Fetch, ingress: FilesGlobIngress) -> Iterator[Delivery]:
         last = json.loads(stored)
         position = _position(last, matches) if ingress.order == "ByEventTime" else (0, last["name"])
         done = sum(match[:2] <= position for match in matches)
+        if last.get("byTime") and ingress.order != "ByEventTime" and not _are_those_taken(matches[:done], last):
+            raise InvalidSource(
+                "Files were ingested by event time, and going on by name would repeat some or leave some out. "
+                "Keep `order: ByEventTime`, or give the new files to a Source of another name."
+            )
         _warn_of_late_files(fetch, matches[:done], last)
 
     names = hashlib.sha256()
@@ -55,6 +61,7 @@ def deliveries(fetch: Fetch, ingress: FilesGlobIngress) -> Iterator[Delivery]:
             "count": count,
             "digest": names.hexdigest()[:16],
             "listed": round(listed, 3),
+            **({"byTime": True} if ingress.order == "ByEventTime" else {}),
         }
         yield Delivery(
             [Part(file.path, f"'{match.name}'")],
@@ -94,9 +101,13 @@ def _encoded(match: _Match) -> bytes:
     return match.name.encode(errors="surrogateescape") + b"\0"
 
 
+def _are_those_taken(passed: list[_Match], last: dict[str, Any]) -> bool:
+    return hashlib.sha256(b"".join(map(_encoded, passed))).hexdigest().startswith(last["digest"])
+
+
 def _warn_of_late_files(fetch: Fetch, passed: list[_Match], last: dict[str, Any]) -> None:
     """The chain holds one position, not every name, so a file that turns up before it cannot be ingested safely."""
-    same = hashlib.sha256(b"".join(map(_encoded, passed))).hexdigest().startswith(last["digest"])
+    same = _are_those_taken(passed, last)
     # The ctime, unlike the mtime, also moves when an old file is moved or copied here.
     arrivals = sorted(((match.path.stat().st_ctime, match.name) for match in passed), reverse=True) if not same else []
     surplus = len(passed) - last["count"]
