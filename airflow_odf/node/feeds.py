@@ -14,6 +14,7 @@ from airflow_odf.node.store.transaction import Transaction
 from airflow_odf.node.triggers import Feed
 from airflow_odf.resources.tasks import IngestTask, TransformTask
 from airflow_odf.resources.triggers import FlowTrigger, InputsUpdatedTrigger, SourceTrigger
+from airflow_odf.tasks.ingest import buffer
 
 
 class Link(NamedTuple):
@@ -69,11 +70,7 @@ def feeds(tx: Transaction, flow: Resource, target: Resource, trigger: FlowTrigge
 
 def _backlog(producer: Resource, head: Head, consumer: Head) -> int | None:
     if producer.type == "Source":
-        from airflow_odf.tasks.ingest.buffer import consumed
-
-        accepted, taken = count_to(head.last_offset), consumed(consumer.source_states.get(producer.location or ""))
-        # A cursor beyond the end is another buffer's: the chain was synced here, or the buffer was deleted.
-        return (accepted - taken if taken <= accepted else accepted) or None
+        return buffer.distance(consumer.source_states.get(producer.location or ""), head.buffer_end) or None
     block, offset = consumer.consumed.get(head.did or "", (None, None))
     if block == head.head:
         return None

@@ -1,4 +1,4 @@
-"""Recording what storage shows: a dataset's head, or the count of a push buffer."""
+"""Recording what storage shows: a dataset's head, or the end of a push buffer."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from airflow_odf.node.resource import Resource
 from airflow_odf.node.state import Head, Lineage, Mark
 from airflow_odf.node.store.transaction import Transaction
 from airflow_odf.tasks.facts import DatasetFacts
+from airflow_odf.tasks.ingest import buffer
 from airflow_odf.tasks.report import DatasetChange
 
 
@@ -35,12 +36,10 @@ def record_chain(
         events.ref_updated(tx, dataset, _change(head, before.head, before.last_offset, rewritten), head.lineage)
 
 
-def record_buffer(head: Head, accepted: int) -> None:
-    known = count_to(head.last_offset)
-    # The count starts again if someone removes the buffer's files.
-    if added := accepted - known if accepted >= known else accepted:
+def record_buffer(head: Head, end: str | None) -> None:
+    if added := buffer.distance(head.buffer_end, end):
         head.mark = Mark(head.mark.records + added, head.mark.changes + 1)
-    head.last_offset = accepted - 1 if accepted else None
+    head.buffer_end = end
 
 
 def unannounced(head: Head) -> DatasetChange | None:

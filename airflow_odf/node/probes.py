@@ -12,6 +12,7 @@ from airflow_odf.datasets.storage import S3Access, Storage, storage_at
 from airflow_odf.settings import Settings
 from airflow_odf.tasks import facts
 from airflow_odf.tasks.facts import DatasetFacts
+from airflow_odf.tasks.ingest.buffer import read_end
 from airflow_odf.tasks.order import StorageLocation
 from airflow_odf.tasks.report import DatasetChange
 from airflow_odf.tasks.values import Resolver, open_bucket
@@ -28,8 +29,8 @@ class Probes(Protocol):
     def chain(self, location: StorageLocation, known: str | None, *, lazy: bool) -> Future[DatasetFacts | str | None]:
         """The facts of the chain, or None without one. With ``lazy``, just the head if it is still ``known``."""
 
-    def buffer(self, location: StorageLocation) -> Future[int]:
-        """How many records a push buffer has accepted."""
+    def buffer(self, location: StorageLocation) -> Future[str | None]:
+        """The cursor at the end of a push buffer."""
 
     def landed(self, location: StorageLocation, change: DatasetChange) -> Future[bool]: ...
 
@@ -47,10 +48,8 @@ class StorageProbes:
 
         return self._submit(location, read)
 
-    def buffer(self, location: StorageLocation) -> Future[int]:
-        from airflow_odf.tasks.ingest.buffer import accepted
-
-        return self._submit(location, accepted)
+    def buffer(self, location: StorageLocation) -> Future[str | None]:
+        return self._submit(location, read_end)
 
     def landed(self, location: StorageLocation, change: DatasetChange) -> Future[bool]:
         return self._submit(location, lambda storage: facts.has_landed(storage, change))

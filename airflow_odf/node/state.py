@@ -212,6 +212,7 @@ class Head(State):
     did: str | None = None
     last_offset: int | None = None
     watermark: int | None = None
+    buffer_end: str | None = None
     mark: Mark = Mark()
     lineage: Lineage = ()
     # How far the dataset has read its inputs, by their DID, and its push sources, by state name.

@@ -29,7 +29,7 @@ class _Read:
     known_head: str | None
     # The stored record is complete, so a result that agrees with it needs no write.
     lazy: bool
-    known_count: int
+    known_end: str | None
 
 
 class Watcher:
@@ -124,7 +124,7 @@ class Watcher:
         except OdfError as error:
             future = Future()
             future.set_exception(error)
-        read = _Read(future, _storage_key(resource), head.head, lazy, feeds.count_to(head.last_offset))
+        read = _Read(future, _storage_key(resource), head.head, lazy, head.buffer_end)
         self._reads[resource.id] = read
         future.add_done_callback(lambda _: self._leadership.wake() if _is_news(read) else None)
 
@@ -177,9 +177,7 @@ def _is_news(read: _Read) -> bool:
     if not read.lazy or read.future.exception():
         return True
     result = read.future.result()
-    if isinstance(result, int):
-        return result != read.known_count
-    return isinstance(result, DatasetFacts) or result != read.known_head
+    return isinstance(result, DatasetFacts) or result != (read.known_head or read.known_end)
 
 
 def _storage_key(resource: Resource) -> str:

@@ -52,6 +52,7 @@ class FakeStorage:
         self._clock = clock
         self.chains = {}
         self.buffers = Counter()
+        self.epoch = 0
         self.pushed_at = {}
         # The rows that each polled source has to offer, by its label.
         self.offered = Counter()
@@ -88,6 +89,10 @@ class FakeStorage:
         self.buffers[url] += rows
         self.pushed_at[url] = self._clock()
 
+    def delete_buffers(self):
+        self.buffers.clear()
+        self.epoch += 1
+
     def work(self, task):
         """What a task would commit: a `Swap`, None for a NoOp, or True for a success that writes nothing."""
         do = {"Ingest": self._ingest, "Transform": self._transform, "Compaction": self._compact}.get(task.spec.kind)
@@ -98,8 +103,10 @@ class FakeStorage:
     def _ingest(self, task, url):
         source, states = task.source, self.top(url).source_states
         available = self.buffers[source.buffer.url] if source.buffer else self.offered[source.label]
-        rows = available - int(states.get(source.id, "0@").partition("@")[0])
-        return self.prepare(url, rows, source_states=states | {source.id: f"{available}@0"}) if rows else None
+        taken, _, epoch = states.get(source.id, "0@").partition("@")
+        rows = available - (int(taken) if epoch == str(self.epoch) else 0)
+        end = f"{available}@{self.epoch}"
+        return self.prepare(url, rows, source_states=states | {source.id: end}) if rows else None
 
     def _transform(self, task, url):
         consumed, rows, rewritten = dict(self.top(url).consumed), 0, False
@@ -135,7 +142,11 @@ class FakeStorage:
         return self._read(location, read)
 
     def buffer(self, location):
-        return self._read(location, lambda: self.buffers[location.url])
+        def read():
+            accepted = self.buffers[location.url]
+            return f"{accepted}@{self.epoch}" if accepted else None
+
+        return self._read(location, read)
 
     def landed(self, location, change):
         return self._read(location, lambda: change.new_head in {b.hash for b in self.chains.get(location.url, ())})

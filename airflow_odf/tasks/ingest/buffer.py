@@ -18,29 +18,9 @@ from airflow_odf.datasets.storage import Storage
 from airflow_odf.errors import OdfError
 from airflow_odf.resources.sources import MemoryBuffer, RestEndpointIngress
 from airflow_odf.settings import Settings
-from airflow_odf.tasks.ingest.errors import (
-    BufferFull,
-    IdempotencyConflict,
-    InvalidSource,
-    TooLarge,
-    UnreadableData,
-    UnsupportedMediaType,
-)
+from airflow_odf.tasks.ingest.errors import BufferFull, IdempotencyConflict, InvalidSource, TooLarge
 from airflow_odf.tasks.ingest.journal import BATCHES, Entry, Head, Journal
 from airflow_odf.tasks.order import SourceOrder
-
-__all__ = [
-    "BufferFull",
-    "IdempotencyConflict",
-    "InvalidSource",
-    "Receipt",
-    "TooLarge",
-    "UnreadableData",
-    "UnsupportedMediaType",
-    "accepted",
-    "consumed",
-    "push",
-]
 
 log = logging.getLogger(__name__)
 
@@ -82,15 +62,29 @@ class Batch(NamedTuple):
         return cls(header["read"], header["eventTime"] and datetime.fromisoformat(header["eventTime"]), body)
 
 
-def accepted(storage: Storage) -> int:
-    """The count of all records accepted so far, which only grows. Takes one request."""
-    return Journal(storage).head().accepted
+def read_end(storage: Storage) -> str | None:
+    """The cursor after all records accepted so far; None before the first. Takes one request."""
+    head = Journal(storage).head()
+    return _cursor(head.accepted, head.epoch) if head.accepted else None
 
 
-def consumed(source_state_value: str | None) -> int:
-    """The same count, up to a chain's cursor. A state that no buffer wrote counts as none."""
-    count, _, epoch = (source_state_value or "").partition("@")
-    return int(count) if epoch and count.isdecimal() else 0
+def distance(cursor: str | None, end: str | None) -> int:
+    """How many records of a buffer lie after a cursor.
+
+    All of them if it is not this buffer's, as when the chain was synced from another node or the buffer was deleted.
+    """
+    accepted, _, epoch = (end or "0").partition("@")
+    position = _position(cursor, epoch)
+    return int(accepted) - (position if position <= int(accepted) else 0)
+
+
+def _cursor(position: int, epoch: str) -> str:
+    return f"{position}@{epoch}"
+
+
+def _position(cursor: str | None, epoch: str) -> int:
+    count, _, written_by = (cursor or "").partition("@")
+    return int(count) if written_by == epoch and count.isdecimal() else 0
 
 
 def push(
@@ -210,7 +204,7 @@ class Consumer:
         self._id = dataset_id
         self._consumers = {*source.consumers, dataset_id}
         self._head = self._journal.head()
-        self.position = consumed(state) if state and state.endswith(f"@{self._head.epoch}") else 0
+        self.position = _position(state, self._head.epoch)
         self.end = self._head.accepted
         if self.position > self.end:
             raise StorageError(
@@ -220,7 +214,7 @@ class Consumer:
             )
 
     def state_at(self, position: int) -> str:
-        return f"{position}@{self._head.epoch}"
+        return _cursor(position, self._head.epoch)
 
     def batches(self) -> Iterator[tuple[Entry, Batch, int]]:
         """Each waiting batch, with the number of its leading records that were dropped."""

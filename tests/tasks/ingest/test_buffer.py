@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 import pytest
 
 from airflow_odf.datasets.errors import StorageError
-from airflow_odf.tasks.ingest import buffer, journal
+from airflow_odf.tasks.ingest import buffer, errors, journal
 from tests.support.ingest import Feed, FileFeed, die_after_swap, die_before_swap, push_each
 
 DECLARED = "read: {kind: NdJson, ddlSchema: [n BIGINT]}"
@@ -41,7 +41,7 @@ class Pushed(Feed):
 
     def waiting(self):
         state = self.bench.open(self.target).state().source_states.get(self.source.id, {})
-        return buffer.accepted(self.storage) - buffer.consumed(state.get("value"))
+        return buffer.distance(state.get("value"), buffer.read_end(self.storage))
 
     def files(self):
         return [file.key for file in self.storage.list() if file.key != journal.HEAD]
@@ -76,7 +76,7 @@ def test_counting_takes_one_request(local_bench, small_pages, monkeypatch):
     read = feed.storage.read
     monkeypatch.setattr(feed.storage, "read", lambda key: reads.append(key) or read(key))
     monkeypatch.setattr(feed.storage, "list", None)
-    assert (buffer.accepted(feed.storage), len(reads)) == (20, 1)
+    assert (buffer.distance(None, buffer.read_end(feed.storage)), len(reads)) == (20, 1)
 
 
 def test_importing_the_buffer_loads_nothing_heavy():
@@ -104,7 +104,7 @@ def test_records_land_once_in_every_dataset_whatever_dies(local_bench, small_pag
     for _ in range(40):
         feed, numbers = chance.choice(feeds), range(len(sent), len(sent) + chance.randint(1, 3))
         if chance.random() < 0.6:
-            with suppress(buffer.BufferFull):
+            with suppress(errors.BufferFull):
                 feed.push(numbers)
                 sent += numbers
         elif feed.waiting() and chance.random() < 0.6:
@@ -120,9 +120,9 @@ def test_records_land_once_in_every_dataset_whatever_dies(local_bench, small_pag
 def test_a_full_buffer_rejects_the_whole_push_until_it_is_drained(bench):
     feed = Pushed(bench, limited(3, "Reject"))
     feed.push([1, 2])
-    with pytest.raises(buffer.BufferFull, match="2 of 3"):
+    with pytest.raises(errors.BufferFull, match="2 of 3"):
         feed.push([3, 4])
-    with pytest.raises(buffer.TooLarge, match="bufferSize"):
+    with pytest.raises(errors.TooLarge, match="bufferSize"):
         feed.push([3, 4, 5, 6])
     # Nothing is left to trigger another ingest, so the room must not depend on one.
     feed.die(die_after_swap)
@@ -135,7 +135,7 @@ def test_the_slowest_dataset_decides_when_there_is_room(local_bench):
     fast, slow = (Pushed(local_bench, limited(2, "Reject"), name=name, consumers="ab") for name in "ab")
     fast.push([1, 2])
     fast.succeed()
-    with pytest.raises(buffer.BufferFull):
+    with pytest.raises(errors.BufferFull):
         fast.push([3])
     assert Pushed(local_bench, limited(2, "Reject"), name="a", consumers="a").push([3]).records == 1
     slow.succeed()
@@ -155,7 +155,7 @@ def test_a_push_sent_again_with_its_key_is_taken_once(local_bench):
     feed.push([1], idempotency_key="first")
     feed.succeed()
     assert feed.push([1], idempotency_key="first") == buffer.Receipt(1, 1, duplicate=True)
-    with pytest.raises(buffer.IdempotencyConflict):
+    with pytest.raises(errors.IdempotencyConflict):
         feed.push([2], idempotency_key="first")
     feed.push([1], idempotency_key="second")
     feed.succeed()
@@ -186,13 +186,13 @@ CAST = "preprocess: {kind: Sql, engine: datafusion, query: 'select cast(n as int
 @pytest.mark.parametrize(
     ("spec", "body", "options", "error"),
     [
-        (DECLARED, '{"n": 2}\n{"n": ', {}, buffer.UnreadableData),
-        (DECLARED, '{"n": "many"}', {}, buffer.UnreadableData),
-        (INFERRED, '{"n": true}', {}, buffer.UnreadableData),
-        (f"{DECLARED}, merge: {{kind: Ledger, primaryKey: [n]}}", '{"n": null}', {}, buffer.UnreadableData),
-        (f"read: {{kind: NdJson, ddlSchema: [n STRING]}}, {CAST}", '{"n": "many"}', {}, buffer.UnreadableData),
-        (DECLARED, "<n>2</n>", {"content_type": "application/xml"}, buffer.UnsupportedMediaType),
-        (DECLARED, lines(range(100)), {}, buffer.TooLarge),
+        (DECLARED, '{"n": 2}\n{"n": ', {}, errors.UnreadableData),
+        (DECLARED, '{"n": "many"}', {}, errors.UnreadableData),
+        (INFERRED, '{"n": true}', {}, errors.UnreadableData),
+        (f"{DECLARED}, merge: {{kind: Ledger, primaryKey: [n]}}", '{"n": null}', {}, errors.UnreadableData),
+        (f"read: {{kind: NdJson, ddlSchema: [n STRING]}}, {CAST}", '{"n": "many"}', {}, errors.UnreadableData),
+        (DECLARED, "<n>2</n>", {"content_type": "application/xml"}, errors.UnsupportedMediaType),
+        (DECLARED, lines(range(100)), {}, errors.TooLarge),
     ],
 )
 def test_a_bad_push_is_refused_and_leaves_no_trace(local_bench, spec, body, options, error):
@@ -211,7 +211,7 @@ def test_undeclared_pushes_may_differ_until_the_dataset_has_fixed_their_types(lo
     feed.push('{"n": 1, "count": 1, "note": null}')
     feed.push('[{"n": 1.5, "note": "x"}]')
     feed.succeed()
-    with pytest.raises(buffer.UnreadableData, match="whole number"):
+    with pytest.raises(errors.UnreadableData, match="whole number"):
         feed.push('{"count": 1.5}')
     feed.push('{"n": 2}')
     feed.succeed()
@@ -222,7 +222,7 @@ def test_a_compressed_push_is_limited_by_its_unpacked_size(local_bench):
     local_bench.configure(max_push_size=200)
     feed = Pushed(local_bench, f"prepare: [{{kind: Decompress, format: Gzip}}], {DECLARED}")
     feed.push(gzip.compress(b'{"n": 1}'), content_type="application/gzip")
-    with pytest.raises(buffer.TooLarge, match="max_push_size"):
+    with pytest.raises(errors.TooLarge, match="max_push_size"):
         feed.push(gzip.compress(b'{"n": 1}\n' * 100))
     feed.succeed()
     assert feed.column("n") == [1]
