@@ -73,6 +73,9 @@ def explain(tx: Transaction, binding: Binding) -> Explanation:
 
     state = _state(binding, run.dispatched if run else None, bool(faults))
     next_run_at = run.not_before if run and not run.dispatched else binding.next_run_at
+    # A binding keeps its last estimate until the controller's next turn.
+    if binding.paused or binding.stop:
+        next_run_at = None
     return Explanation(catalog.label(target), binding.dag_id, state, [*faults, *dict.fromkeys(reasons)], next_run_at)
 
 

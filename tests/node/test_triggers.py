@@ -150,6 +150,13 @@ def test_commits_during_a_slow_run_are_late_causes_of_it_and_make_one_follow_up(
     assert condition(world.document(world.runs()[1]), "FlowRunActivationCauses")["activationCauses"] == late
 
 
+def test_a_paused_flow_has_no_next_run_even_before_the_controller_has_looked(world):
+    world.start(root("raw"), flow("check", "raw", [trigger("Schedule", cron="@hourly")]))
+    assert world.api.why("check")["targets"][0]["nextRunAt"]
+    world.api.pause("check")
+    assert not world.api.why("check")["targets"][0].get("nextRunAt")
+
+
 def test_a_paused_flow_catches_up_once_when_it_is_resumed(world):
     world.start(*pipeline())
     world.api.pause("follow")
@@ -286,16 +293,15 @@ def test_a_source_trigger_batches_pushed_records(world):
     assert ([minutes(run) for run in world.runs()], world.rows("raw")) == ([0, 60], 107)
 
 
-def test_the_cursor_of_another_buffer_does_not_silence_a_source_trigger(world):
+@pytest.mark.parametrize("rows", [3, 100, 130])
+def test_the_cursor_of_another_buffer_does_not_silence_a_source_trigger(world, rows):
     world.start(root("raw"), pushed(), flow("load", "raw", [trigger("Source", source="feed")], [INGEST]))
     world.push("feed", 100)
     world.settle()
-    world.storage.buffers.clear()
-    world.wait(minutes=1)
-    world.airflow.hold["ingest"] = "planned"
-    world.push("feed", 3)
+    world.storage.delete_buffers()
+    world.push("feed", rows)
     world.settle()
-    assert len(world.runs()) == 2
+    assert (len(world.runs()), world.rows("raw")) == (2, 100 + rows)
 
 
 def test_a_cooldown_fires_at_once_and_then_batches_until_it_ends(world):

@@ -57,8 +57,7 @@ class Target:
 
     @property
     def next_run_at(self) -> datetime | None:
-        """A binding keeps its last estimate when it halts."""
-        return None if self.is_halted else self.explanation.next_run_at
+        return self.explanation.next_run_at
 
     @property
     def reasons(self) -> list[str]:
