@@ -122,7 +122,7 @@ def _create_engine(store_url: str) -> sa.Engine:
         try:
             return sa.create_engine(url, pool_pre_ping=True, hide_parameters=True, connect_args={"connect_timeout": 5})
         except ImportError as error:
-            raise Invalid(f"The store's database driver is missing ({error}). Install airflow-odf[postgres].") from None
+            raise Invalid(f"The store's database driver is missing ({error}). Install the extra `postgres`.") from None
     if backend != "sqlite" or not url.database or url.database == ":memory:":
         raise Invalid(f"The store needs Postgres or a SQLite file, not {backend}. Set [odf] store_url to one of them.")
     try:

@@ -48,4 +48,7 @@ class UnsupportedMediaType(OdfError):
 
 
 def missing_extra(feature: str, extra: str) -> OdfError:
-    return OdfError(f"{feature} needs an extra: pip install 'airflow-odf[{extra}]'", kind="MissingExtra")
+    return OdfError(
+        f"{feature} needs the extra `{extra}`. In a clone of airflow-odf, run: pip install '.[{extra}]'",
+        kind="MissingExtra",
+    )
