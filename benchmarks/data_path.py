@@ -111,7 +111,7 @@ def history(lab: Lab) -> Iterator[Figure]:
         ]
         return _call(lab, bench, orders, totals([records(0, 1), row]))
 
-    long = lab.scaled(20_000, 100)
+    long = lab.scaled(20_000, 200)
     short, ours = lab.compare({f"{blocks:,} blocks": Side("odf:tasks", odf, blocks, 2) for blocks in (100, long)})
     work = f"Ingest and transform one row, {long:,} blocks"
     yield ratio(work, ours.wall * 1000, "100 blocks", short.wall * 1000, at_most=1.5, unit="ms")

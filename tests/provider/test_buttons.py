@@ -36,7 +36,7 @@ def u(airflow):
 def answered(airflow, request):
     def check():
         run = airflow.api(airflow.run_path(request))
-        return run if run["note"] and run["state"] in ("success", "failed") else None
+        return run if run["note"] != request.get("note") and run["state"] in ("success", "failed") else None
 
     return airflow.wait(check, "an answer to the request")
 

@@ -53,8 +53,10 @@ def test_the_example_runs_by_itself_and_follows_new_files_and_datasets(airflow, 
     assert airflow.column("fridge.excursions", "celsius") == [8.6, 9.4, 1.5, 11]
     assert airflow.wait_for_dag("odf.audit__fridge.doors")
 
-    dag_runs = airflow.wait_for_runs(TRANSFORM, 2) + airflow.wait_for_runs(INGEST, 2)
-    airflow.flow_runs(INGEST, len(dag_runs) - 2)
+    dag_runs = []
+    for dag_id in (TRANSFORM, INGEST):
+        dag_runs += (finished := airflow.wait_for_runs(dag_id, 2))
+        airflow.flow_runs(dag_id, len(finished))
     listed = {f"odf__{run['headers']['id']}": run for run in airflow.odf_json("get", "flowruns", "--deleted")}
     for dag_run in dag_runs:
         conditions = {

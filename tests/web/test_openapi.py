@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 import schemathesis
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, assume, given, settings
 from hypothesis import strategies as st
 from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
@@ -56,6 +56,8 @@ def test_no_request_gives_a_server_error_and_replies_are_as_described(stocked):
         case = data.draw(st.one_of([operation.as_strategy(generation_mode=mode) for mode in GenerationMode]))
         if data.draw(st.booleans()):
             case.path_parameters = {name: real[name] for name in case.path_parameters}
+        # Airflow's router does not hand a path with a line break to a plugin, and answers 404 in its own shape.
+        assume("%0A" not in case.formatted_path and "\n" not in case.formatted_path)
         if case.call_and_validate(checks=CHECKS, **options).status_code < 300:
             succeeded.add(operation.label)
 

@@ -82,7 +82,7 @@ def test_lineage_leads_to_a_dataset_its_block_to_the_log_and_the_task_back(airfl
     odf = frame_of(tab)
     tab.goto(f"{airflow.url}/plugin/odf/odf/flows?q={u}")
     odf.get_by_role("link", name="Datasets").click()
-    odf.get_by_role("searchbox").fill(f"{u}-made")
+    odf.get_by_placeholder("Search datasets").fill(f"{u}-made")
     expect(odf.locator("#datasets strong")).to_have_text([f"{u}-made"])
     odf.locator("#lineage").get_by_role("link", name=f"Dataset:{u}-raw").click()
     expect(odf.locator("#rows td:last-child")).to_have_text(["42", "41"])
