@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from airflow_odf.resources.manifest import schema_url
+from airflow_odf.resources.schemas import schema_url
 
 Json = dict[str, Any]
 

@@ -13,9 +13,8 @@ from airflow_odf.node.errors import Forbidden, Invalid, NotFound
 from airflow_odf.node.principal import NODE, NODE_ACCOUNT, Principal
 from airflow_odf.node.resource import Identity, Resource
 from airflow_odf.resources.auth import Action, Subject
-from airflow_odf.resources.manifest import ALLOW_ANONYMOUS_READ, ALLOW_PUBLIC_READ
 from airflow_odf.resources.references import ResourceRef
-from airflow_odf.resources.schemas import ACCOUNT_TYPES
+from airflow_odf.resources.schemas import ACCOUNT_TYPES, ALLOW_ANONYMOUS_READ, ALLOW_PUBLIC_READ
 
 R = TypeVar("R", bound=Identity)
 

@@ -17,10 +17,9 @@ from airflow_odf.node.store.transaction import Transaction
 from airflow_odf.resources.auth import Subject
 from airflow_odf.resources.base import walk
 from airflow_odf.resources.flows import FlowSpec
-from airflow_odf.resources.manifest import schema_url
 from airflow_odf.resources.references import ResourceRef, ValueRef
 from airflow_odf.resources.scalars import format_time
-from airflow_odf.resources.schemas import ACCOUNT_TYPES
+from airflow_odf.resources.schemas import ACCOUNT_TYPES, schema_url
 
 DEFAULT_RECENT = 10
 MAX_RECENT = 1000

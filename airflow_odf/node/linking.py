@@ -15,8 +15,7 @@ from airflow_odf.node.state import Binding
 from airflow_odf.node.store.records import Pair
 from airflow_odf.node.store.transaction import Transaction
 from airflow_odf.node.triggers import DataTrigger
-from airflow_odf.resources.manifest import schema_url
-from airflow_odf.resources.schemas import ACCOUNT_TYPES
+from airflow_odf.resources.schemas import ACCOUNT_TYPES, schema_url
 
 RECONCILIATION_ERROR = schema_url("ReconciliationError")
 # They decide what a flow may watch.

@@ -8,7 +8,7 @@ from airflow_odf.node.canonical import cause_document, handle, wire
 from airflow_odf.node.resource import CONTROLLER, Identity, Phase, Resource
 from airflow_odf.node.state import Run, RunTask
 from airflow_odf.node.store.transaction import Transaction
-from airflow_odf.resources.manifest import schema_url
+from airflow_odf.resources.schemas import schema_url
 
 
 def save_run(tx: Transaction, run: Run) -> None:

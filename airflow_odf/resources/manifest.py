@@ -22,8 +22,6 @@ from airflow_odf.resources.references import AccountName, TypedRef
 from airflow_odf.resources.scalars import Name, ResourceId
 from airflow_odf.resources.schemas import (
     ACCOUNT_TYPES,
-    ALLOW_ANONYMOUS_READ,
-    ALLOW_PUBLIC_READ,
     DATASET_KIND,
     resource_type,
     schema_url,
@@ -33,19 +31,6 @@ from airflow_odf.resources.sinks import WebhookEndpointSpec
 from airflow_odf.resources.sources import SourceSpec
 from airflow_odf.resources.storage import PersistentVolumeSpec
 from airflow_odf.resources.tasks import TaskSpec
-
-__all__ = [
-    "ALLOW_ANONYMOUS_READ",
-    "ALLOW_PUBLIC_READ",
-    "DATASET_KIND",
-    "MAX_DEPTH",
-    "SPEC_TYPES",
-    "Headers",
-    "Manifest",
-    "is_dataset_snapshot",
-    "manifest_type",
-    "schema_url",
-]
 
 _UNION_CONFIG = ConfigDict(defer_build=True, hide_input_in_errors=True)
 

@@ -12,7 +12,7 @@ from airflow_odf.resources.datasets import ProjectionSpec, SetDataSchema, Source
 from airflow_odf.resources.faults import Fault, FieldPath, quote
 from airflow_odf.resources.manifest import Manifest
 from airflow_odf.resources.sources import EvmLogsIngress
-from airflow_odf.resources.tasks import ResetTask
+from airflow_odf.resources.tasks import ResetTask, SyncEndpoint
 from airflow_odf.resources.transforms import INCREMENTAL_ENGINE, RECOMPUTE_ENGINE, SqlTransform
 
 
@@ -49,6 +49,8 @@ def _refusal(value: Any, path: FieldPath) -> Fault | None:
         )
     if isinstance(value, ResetTask) and value.ref != "head":
         return Fault((*path, "ref"), f"the reference {quote(value.ref)} is not supported; a dataset has only `head`")
+    if isinstance(value, SyncEndpoint) and (fault := value.fault):
+        return Fault((*path, *fault.path), fault.message)
     if isinstance(value, SqlTransform):
         engines = [INCREMENTAL_ENGINE] if path[-1] == "preprocess" else [INCREMENTAL_ENGINE, RECOMPUTE_ENGINE]
         if value.engine.lower() not in engines:

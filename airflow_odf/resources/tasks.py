@@ -9,10 +9,13 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
 
 from airflow_odf.resources.base import ByKind, Model
-from airflow_odf.resources.faults import invalid, quote
+from airflow_odf.resources.faults import Fault, invalid, quote
 from airflow_odf.resources.references import DatasetRef, ResourceRef, ServiceAccountRef, SourceRef, ValueRef, of_type
 from airflow_odf.resources.scalars import ByteSize, Count, Duration, HeaderName, HttpUrl, Positive, Text
 from airflow_odf.resources.templates import PayloadTemplate
+
+HTTP_SYNC_SCHEMES = ("http", "https", "odf+http", "odf+https")
+_AUTH_BY_SCHEME = {"file": (), "s3": ("Aws",), **dict.fromkeys(HTTP_SYNC_SCHEMES, ("Bearer", "Headers"))}
 
 
 def _check_task_name(name: str) -> str:
@@ -120,6 +123,21 @@ class SyncEndpoint(Model):
 
     url: Text = Field(repr=False)
     auth: SyncAuth | None = None
+
+    @property
+    def scheme(self) -> str:
+        return self.url.partition(":")[0].lower()
+
+    @property
+    def fault(self) -> Fault | None:
+        """Why no sync can use it. The message omits the URL, which may hold a key."""
+        if (fitting := _AUTH_BY_SCHEME.get(self.scheme)) is None:
+            schemes = ", ".join(f"{scheme}://" for scheme in _AUTH_BY_SCHEME)
+            return Fault(("url",), f"this kind of URL is not supported; it must start with one of {schemes}")
+        if self.auth and self.auth.kind not in fitting:
+            takes = f"which takes {' or '.join(fitting) or 'no'} auth"
+            return Fault(("auth", "kind"), f"{self.auth.kind} auth does not apply to a {self.scheme}:// URL, {takes}")
+        return None
 
 
 class SyncFromTask(BaseTask):

@@ -11,8 +11,9 @@ from airflow_odf.node.lint import lint
 from airflow_odf.resources.faults import InvalidManifest
 from airflow_odf.resources.files import MAX_FILE_SIZE
 from airflow_odf.resources.loading import load_paths, load_text
-from airflow_odf.resources.manifest import Manifest, schema_url
+from airflow_odf.resources.manifest import Manifest
 from airflow_odf.resources.parsing import parse_yaml
+from airflow_odf.resources.schemas import schema_url
 from airflow_odf.resources.snapshots import convert
 from airflow_odf.resources.writing import to_yaml
 from tests.support import ROOT

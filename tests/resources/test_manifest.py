@@ -11,8 +11,9 @@ from airflow_odf.resources.annotations import per_increment, rebuilds_on_rewrite
 from airflow_odf.resources.faults import InvalidManifest
 from airflow_odf.resources.json_schema import json_schema
 from airflow_odf.resources.loading import load_paths, load_text, read_paths
-from airflow_odf.resources.manifest import ALLOW_PUBLIC_READ, DATASET_KIND, Manifest, schema_url
+from airflow_odf.resources.manifest import Manifest
 from airflow_odf.resources.references import references_in
+from airflow_odf.resources.schemas import ALLOW_PUBLIC_READ, DATASET_KIND, schema_url
 from airflow_odf.resources.support import unsupported
 from airflow_odf.resources.tasks import task_names
 from tests.support import ROOT, corpus
@@ -227,6 +228,8 @@ def test_labels_and_annotations_are_normalized():
         (source_of(ingress={"kind": "EthereumLogs"}), "EvmLogs"),
         (source_of(preprocess={"kind": "Sql", "engine": "spark", "query": "SELECT 1"}), "spark"),
         (wire("Dataset", "d", {"kind": "Root", "metadata": [{"kind": "DisablePollingSource"}]}), "odf import"),
+        (flow_of({"kind": "SyncFrom", "source": {"url": "ipfs://abc"}}), "spec.tasks[0].source.url: this kind"),
+        (flow_of({"kind": "SyncTo", "destination": {"url": "file://copy", "auth": {"kind": "Aws"}}}), "no auth"),
     ],
 )
 def test_what_cannot_run_here_is_named(data, name):

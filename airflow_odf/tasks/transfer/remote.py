@@ -11,15 +11,12 @@ from urllib.parse import unquote, urlsplit
 
 from airflow_odf.datasets.dataset import Dataset
 from airflow_odf.datasets.storage import S3Access, Storage, storage_at
-from airflow_odf.resources.tasks import AwsAuth, BearerAuth, HeadersAuth, SyncEndpoint
+from airflow_odf.resources.tasks import HTTP_SYNC_SCHEMES, AwsAuth, BearerAuth, HeadersAuth, SyncEndpoint
 from airflow_odf.settings import Settings
 from airflow_odf.tasks.context import TaskContext
 from airflow_odf.tasks.guards import PathGuard
 from airflow_odf.tasks.transfer.errors import InvalidEndpoint
 from airflow_odf.tasks.transfer.storages import HttpStorage, RemoteBucket, RemoteFolder, RemoteStorage, without_secrets
-
-_HTTP_SCHEMES = ("http", "https", "odf+http", "odf+https")
-_AUTH_BY_SCHEME = {"file": (), "s3": ("Aws",), **dict.fromkeys(_HTTP_SCHEMES, ("Bearer", "Headers"))}
 
 
 @dataclass(frozen=True)
@@ -41,7 +38,7 @@ def open_remote(url: str, token: str | None = None, *, settings: Settings | None
 
     Over HTTP it is read-only, and ``token`` is sent as a bearer token.
     """
-    if _scheme(url) not in _HTTP_SCHEMES:
+    if _scheme(url) not in HTTP_SYNC_SCHEMES:
         return storage_at(url)
     headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
     return HttpStorage(_plain_http(url), headers, settings or Settings(folder=Path(), store_url="", storage_url=""))
@@ -50,13 +47,9 @@ def open_remote(url: str, token: str | None = None, *, settings: Settings | None
 @contextmanager
 def open_endpoint(context: TaskContext, endpoint: SyncEndpoint) -> Iterator[Remote]:
     """The remote of a sync task, under the guards. It gets no credentials but the endpoint's own."""
-    scheme, auth = _scheme(endpoint.url), endpoint.auth
-    if scheme not in _AUTH_BY_SCHEME:
-        raise InvalidEndpoint(f"A sync URL starts with one of {', '.join(f'{name}://' for name in _AUTH_BY_SCHEME)}.")
-    if auth and auth.kind not in _AUTH_BY_SCHEME[scheme]:
-        fitting = " or ".join(_AUTH_BY_SCHEME[scheme]) or "no"
-        raise InvalidEndpoint(f"{auth.kind} auth does not apply to a {scheme}:// URL, which takes {fitting} auth.")
-
+    if fault := endpoint.fault:
+        raise InvalidEndpoint(f"The remote cannot be used: {fault.message}.")
+    scheme = _scheme(endpoint.url)
     guard = PathGuard(context.settings, context.task.base_dir, context.task.forbidden_urls)
     if scheme == "file":
         yield _remote(RemoteFolder(endpoint.url, guard), endpoint)
