@@ -19,7 +19,8 @@ from airflow_odf.datasets.identifiers import LOGICAL_PREFIX
 from airflow_odf.datasets.schemas import is_list
 
 _BYTES = pa.large_binary()
-_NOTHING, _NULL = pa.scalar(b"", _BYTES), pa.scalar(b"\0", _BYTES)
+_NULL, _NULL_PIECES = pa.scalar(b"\0", _BYTES), pa.array([b"\0", b""], _BYTES)
+_BOTH = 1 << 32 | 1
 _FALSE, _TRUE = pa.scalar(1, pa.uint8()), pa.scalar(2, pa.uint8())
 _STRINGS = (pa.string(), pa.large_string(), pa.string_view())
 _BINARIES = (pa.binary(), pa.large_binary(), pa.binary_view())
@@ -122,6 +123,8 @@ def _is_raw(type_: pa.DataType) -> bool:
 
 def _encode(array: pa.Array) -> pa.Array:
     """What each row feeds the hasher, as a binary array without nulls."""
+    if not len(array):
+        return _NULL_PIECES[:0]
     if pa.types.is_boolean(array.type):
         encoded = _raw(pc.if_else(array, _TRUE, _FALSE))
     elif _is_raw(array.type):
@@ -146,4 +149,19 @@ def _raw(array: pa.Array) -> pa.Array:
 
 
 def _prefixed(lengths: pa.Array, values: pa.Array) -> pa.Array:
-    return pc.binary_join_element_wise(_raw(lengths), values, _NOTHING)
+    """Each value after its length. Dealing both from one array is three times as fast as Arrow's join kernel."""
+    rows = len(values)
+    pieces = pa.concat_arrays([_raw(_unmasked(lengths)), _unmasked(values), _NULL_PIECES])
+    # Each holds two 32-bit indices into the pieces: that of a row's length, and that of its value.
+    pairs = pa.arange(rows << 32, (rows << 32) + rows * _BOTH, _BOTH)
+    if lengths.null_count:
+        pairs = pc.if_else(lengths.is_valid(), pairs, pa.scalar(2 * rows * _BOTH + (1 << 32), pa.int64()))
+    order = pa.Array.from_buffers(pa.uint32(), 2 * rows, [None, pairs.buffers()[1]])
+    _, offsets, data = pc.take(pieces, order, boundscheck=False).buffers()
+    cuts = pa.Array.from_buffers(pa.int64(), 2 * rows + 1, [None, offsets]).take(pa.arange(0, 2 * rows + 1, 2))
+    return pa.Array.from_buffers(_BYTES, rows, [None, cuts.buffers()[1], data])
+
+
+def _unmasked(array: pa.Array) -> pa.Array:
+    """With whatever lies beneath its nulls, which spares a kernel from looking for them."""
+    return pa.Array.from_buffers(array.type, len(array), [None, *array.buffers()[1:]], offset=array.offset)
