@@ -12,6 +12,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_odf.datasets.parallel import map_ahead
 from airflow_odf.datasets.schemas import TIMESTAMP
 from airflow_odf.resources.sources import CsvRead
 from airflow_odf.tasks.ingest.errors import InvalidSource, UnreadableData
@@ -21,6 +22,9 @@ from airflow_odf.tasks.ingest.read.columns import Column, Expected, GuessTooNarr
 from airflow_odf.tasks.ingest.read.csv_layout import CsvFile, Layout
 from airflow_odf.tasks.ingest.read.csv_syntax import Piece
 from airflow_odf.tasks.ingest.read.numbers import NumberParser
+
+# More would only wait for the conversion, which takes the pieces in order.
+_PARSERS = 2
 
 
 def read(path: Path, step: CsvRead, expected: Expected) -> pa.RecordBatchReader:
@@ -66,7 +70,9 @@ class _Reader:
 
     def _all_cells(self) -> Iterator[_Cells]:
         pieces = self._file.pieces(self._layout.dialect, self._layout.first_line)
-        return (cells for cells in map(self._cells, pieces) if len(cells.columns[0]))
+        # Most pushes are one piece, which is not worth a thread.
+        parsed = chain(map(self._cells, islice(pieces, 1)), map_ahead(self._cells, pieces, _PARSERS, wait=False))
+        return (cells for cells in parsed if len(cells.columns[0]))
 
     def _cells(self, piece: Piece) -> _Cells:
         columns = self._layout.dialect.columns(piece, len(self._layout.names))

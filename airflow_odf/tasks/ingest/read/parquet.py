@@ -56,7 +56,7 @@ def read(path: Path, expected: Expected) -> pa.RecordBatchReader:
         rows = min(_MAX_BATCH_ROWS, 1 + _BATCH_SIZE * file.metadata.num_rows // max(size, 1))
         done = 0
         with file, _reworded(path):
-            for batch in file.iter_batches(rows, use_threads=False):
+            for batch in file.iter_batches(rows):
                 arrays = [
                     _converted(batch[sources[name]] if name in sources else pa.nulls(len(batch)), column, done)
                     for name, column in zip(schema.names, columns, strict=True)
