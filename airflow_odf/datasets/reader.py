@@ -22,6 +22,7 @@ from airflow_odf.datasets.state import ChainState
 _BATCH_ROWS = 64 * 1024
 _BATCH_BYTES = 16 * 2**20
 _SMALL_FILE = 4 * 2**20
+_GROUP_FILES = 32
 
 
 def read_records(
@@ -35,7 +36,7 @@ def read_records(
 ) -> pa.RecordBatchReader:
     """The records of ``state`` from offset ``start`` to ``end``, inclusive. Columns added since are null.
 
-    Sizes, record counts and page checksums are always checked; ``check_hashes`` adds each file's physical hash.
+    Sizes, record counts and page checksums are checked; ``check_hashes`` checks each file's physical hash.
     """
     schema = arrow_schema(state) or pa.schema([])
     if columns is not None:
@@ -72,8 +73,27 @@ def read_slices(
         batches = stream(data)
         return chain(list(islice(batches, 2)), batches)
 
-    with closing(map_ahead(fetch, slices, threads_for(dataset.storage), wait=False)) as files:
+    def fetch_all(group: list[DataSlice]) -> Iterable[pa.RecordBatch]:
+        return chain(*map(fetch, group))
+
+    # From disk, handing each tiny file to a thread costs more than reading it. Remote ones are best asked for at once.
+    groups = _tiny_together(slices) if dataset.storage.concurrency == 1 else ([data] for data in slices)
+    with closing(map_ahead(fetch_all, groups, threads_for(dataset.storage), wait=False)) as files:
         yield from chain.from_iterable(files)
+
+
+def _tiny_together(slices: Iterable[DataSlice]) -> Iterator[list[DataSlice]]:
+    """Neighbours that together are no more than a small file and half a batch."""
+    group: list[DataSlice] = []
+    size = records = 0
+    for data in slices:
+        size, records = size + data.size, records + data.num_records
+        if group and (size > _SMALL_FILE or records > _BATCH_ROWS // 2 or len(group) == _GROUP_FILES):
+            yield group
+            group, size, records = [], data.size, data.num_records
+        group.append(data)
+    if group:
+        yield group
 
 
 def is_small(data: DataSlice) -> bool:
@@ -102,7 +122,8 @@ def open_slice(dataset: Dataset, data: DataSlice, *, check_hash: bool = False) -
                 stack.callback(lambda: _check_hash(dataset, data, hashing.result()))
             elif check_hash:
                 _check_hash(dataset, data, digest())
-            file = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False)
+            is_checked = check_hash and is_small(data)
+            file = pq.ParquetFile(source, page_checksum_verification=not is_checked, pre_buffer=False)
             if file.metadata.num_rows != data.num_records:
                 raise dataset.corrupt(data.key, f"it has {file.metadata.num_rows:,} records, not {data.num_records:,}")
             yield file
