@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 
 import pyarrow as pa
@@ -55,7 +55,7 @@ def differ(left: pa.Array, right: pa.Array) -> pa.Array:
     return pc.coalesce(unequal, pc.xor(left.is_null(), right.is_null())) if unequal.null_count else unequal
 
 
-def any_of(masks: Sequence[pa.Array], length: int) -> pa.Array:
+def any_of(masks: Iterable[pa.Array], length: int) -> pa.Array:
     return contiguous(reduce(pc.or_, masks, pa.repeat(False, length)))
 
 

@@ -61,7 +61,7 @@ class Buckets:
             self.num_rows += batch.num_rows
             self._held.append(batch)
             self._held_bytes += batch.nbytes + _BATCH_OVERHEAD
-            if self._held_bytes > (MEMORY // 3 if self.spilled else MEMORY):
+            if self._held_bytes > (MEMORY // 6 if self.spilled else MEMORY):
                 self.spill()
 
     def spill(self) -> None:
@@ -70,7 +70,7 @@ class Buckets:
             self._writer = pa.ipc.new_file(self._files.enter_context(pa.OSFile(str(self._path), "w")), self.schema)
         while self._held:
             part, size = [], 0
-            while self._held and size <= MEMORY // 2.5:
+            while self._held and size <= MEMORY // 5:
                 part.append(self._held.pop(0))
                 size += part[-1].nbytes
             self._write(self._writer, concat(part))

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_odf.datasets.dataset import Dataset
+from airflow_odf.datasets.parallel import map_ahead
 from airflow_odf.datasets.reader import read_slices
 from airflow_odf.datasets.state import ChainState
 from airflow_odf.errors import OdfError
@@ -46,6 +47,8 @@ Batches = Iterable[pa.RecordBatch]
 
 # Up to this many incoming rows, history that shares no key with them is dropped as it is read.
 _FEW_ROWS = 16 * 1024
+# Each column that is being compared is held twice.
+_COMPARED_AT_ONCE = 2
 
 
 class InvalidKey(OdfError):
@@ -125,13 +128,12 @@ class Merge:
         return numbered(regroup(batches, _FEW_ROWS) if tiny_slices else batches)
 
     def _ledger(self, old: pa.Table, new: pa.Table) -> Iterator[pa.Table]:
-        keys = keys_of(new, self._key)
+        stored, incoming, count = number_keys(keys_of(old, self._key), keys_of(new, self._key))
         if old.num_rows:
-            unseen = pc.invert(pc.is_in(keys, keys_of(old, self._key)))
-            new, keys = new.filter(unseen), keys.filter(unseen)
+            unseen = last_rows(stored, count).is_null().take(incoming)
+            new, incoming = new.filter(unseen), incoming.filter(unseen)
         if new.num_rows:
-            numbers, _, count = number_keys(keys, keys[:0])
-            yield self._output(self._latest(new, numbers, count, unique=True)[0], APPEND)
+            yield self._output(self._latest(new, incoming, count, unique=True)[0], APPEND)
 
     def _snapshot(self, old: pa.Table, new: pa.Table) -> Iterator[pa.Table]:
         stored, incoming, count = number_keys(keys_of(old, self._key), keys_of(new, self._key))
@@ -178,14 +180,13 @@ class Merge:
             yield self._output(new, APPEND)
             return
         yield self._output(new.filter(match.is_null()), APPEND)
-        differences = []
-        for name in columns:
+
+        def differs(name: str) -> pa.Array:
+            unequal = differ(old[name].take(match), new[name])
             # A row that brings no event time says nothing about it.
-            if name != self._event_time:
-                differences.append(differ(old[name].take(match), new[name]))
-            elif new[name].null_count < new.num_rows:
-                differences.append(pc.and_(differ(old[name].take(match), new[name]), new[name].is_valid()))
-        changed = pc.and_(any_of(differences, new.num_rows), match.is_valid())
+            return pc.and_(unequal, new[name].is_valid()) if name == self._event_time else unequal
+
+        changed = pc.and_(any_of(map_ahead(differs, columns, _COMPARED_AT_ONCE), new.num_rows), match.is_valid())
         corrected = new.filter(changed)
         if corrected.num_rows:
             yield self._output(old.take(match.filter(changed)), CORRECT_FROM, corrected[POSITION])
