@@ -109,6 +109,8 @@ class Lab:
         with self.workplace() as work:
             sizes = filter(None, (side.warm_up, side.size))
             calls = [side.prepare(size, Path(tempfile.mkdtemp(dir=work))) for size in sizes]
+            # Or the job's first fsync would also write out what was prepared for it.
+            os.sync()
             return self.run(side.job, *calls, is_peer=side.is_peer)
 
     def run(self, job: str, *calls: Call, is_peer: bool = False) -> Sample:
