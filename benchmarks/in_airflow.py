@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import json
-import sqlite3
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import closing
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
 from statistics import mean, median
 from typing import Any, NamedTuple
 
 import psutil
+import sqlalchemy as sa
 
-from airflow_odf.cli.local_airflow import COMPONENTS, LocalAirflow
+from airflow_odf.cli.local_airflow import LocalAirflow
 from benchmarks import manifests
 from benchmarks.figures import Figure, bounded, ratio
 from benchmarks.jobs.controller import has_due_bindings
 from benchmarks.lab import Call, Lab, WrongResult, note
 from tests.support import eventually, free_port
 from tests.support.airflow import Airflow
+from tests.support.postgres import find_programs, running_postgres
 
 NAMES = ("latency", "start", "idle")
 
@@ -76,12 +76,15 @@ class _Task(NamedTuple):
 
 def run(lab: Lab, names: Collection[str]) -> Iterator[Figure]:
     """The named benchmarks share one Airflow, which first has few bindings and then many."""
-    with lab.workplace() as home:
-        database = {"sql_alchemy_conn": f"sqlite:///{home}/airflow.db?timeout=120"}
-        odf = {"store_url": f"sqlite:///{home}/odf/store.db", "allow_commands": "True"}
+    # On SQLite, Airflow's own processes lock each other out while thousands of DAGs are stored.
+    if not find_programs():
+        raise WrongResult("Postgres is not installed; Debian and conda-forge have it as postgresql")
+    with lab.workplace() as home, running_postgres() as postgres:
+        url = postgres.new_database()
+        database, odf = {"sql_alchemy_conn": url}, {"store_url": url, "allow_commands": "True"}
         local = LocalAirflow(Path(home), free_port(), config={**_CONFIG, "database": database, "odf": odf})
         local.configure()
-        site = _Site(local)
+        site = _Site(local, sa.create_engine(url))
         try:
             site.start()
             if "latency" in names:
@@ -142,8 +145,9 @@ def _summarize(pairs: list[Any], what: str, average: Callable[..., float] = medi
 class _Site:
     """An Airflow with a small pipeline of ours, its hand-written twin, and derivatives that wait for data."""
 
-    def __init__(self, local: LocalAirflow) -> None:
+    def __init__(self, local: LocalAirflow, database: sa.Engine) -> None:
         self.local = local
+        self._database = database
         self.bindings = 0
         self._airflow = Airflow(local.home)
         self._delay, self._their_head = local.home / "delay", local.home / "head"
@@ -175,12 +179,8 @@ class _Site:
         self.wake_theirs(0)
 
     def grow(self, bindings: int) -> None:
-        # On SQLite, a scheduler does not survive the wait for the DAG processor's long transactions.
-        self.local.stop("scheduler")
         self._write_waiting(bindings)
         self._await_dags(bindings)
-        self.local.spawn("scheduler", *COMPONENTS["scheduler"])
-        self.run("empty")
 
     def _await_dags(self, bindings: int) -> None:
         began = time.monotonic()
@@ -251,28 +251,23 @@ class _Site:
         if state != "success":
             raise WrongResult(f"the task of {dag_id} ended as {state}:\n{log.read_text()[-3000:]}")
         lines = map(json.loads, log.read_text().splitlines())
-        queued, running, ended = map(_seconds, times)
-        working = [_seconds(line["timestamp"]) for line in lines if line["event"].startswith("Starting ")]
+        queued, running, ended = map(datetime.timestamp, times)
+        working = [line["timestamp"] for line in lines if line["event"].startswith("Starting ")]
         if len(working) != 1:
             raise WrongResult(f"the log of {dag_id} does not show when its work began:\n{log.read_text()[-3000:]}")
-        return _Task(queued, running, working[0], ended)
+        return _Task(queued, running, datetime.fromisoformat(working[0]).timestamp(), ended)
 
     def _ended(self, dag_id: str) -> list[Any]:
         return self._query(
             "SELECT run_id, state, queued_dttm, start_date, end_date FROM task_instance "
-            "WHERE dag_id = ? AND end_date IS NOT NULL ORDER BY end_date",
-            dag_id,
+            "WHERE dag_id = :dag_id AND end_date IS NOT NULL ORDER BY end_date",
+            dag_id=dag_id,
         )
 
-    def _query(self, sql: str, *parameters: str) -> list[Any]:
+    def _query(self, sql: str, **parameters: str) -> list[Any]:
         # Asking the REST API instead would keep busy the server that tasks depend on.
-        with closing(sqlite3.connect(self.local.home / "airflow.db", timeout=60)) as database:
-            return database.execute(sql, parameters).fetchall()
+        with self._database.connect() as connection:
+            return [tuple(row) for row in connection.execute(sa.text(sql), parameters)]
 
     def _wait(self, check: Callable[[], Any], what: str, every: float = 0.1) -> Any:
         return eventually(lambda: self.local.check() or check(), what, timeout=_TIMEOUT, every=every)
-
-
-def _seconds(text: str) -> float:
-    moment = datetime.fromisoformat(text)
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
