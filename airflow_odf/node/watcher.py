@@ -17,8 +17,8 @@ from airflow_odf.node.store.transaction import Transaction
 from airflow_odf.node.triggers import DataTrigger
 from airflow_odf.tasks.facts import DatasetFacts
 
-# Reads under way against one storage. Beyond that it is hanging, and its other datasets miss their turn.
-_MAX_IN_FLIGHT = 32
+# Reads under way against one storage, in case it hangs. The sweep leaves some to hints.
+_MAX_IN_FLIGHT, _MAX_SWEEPING = 32, 24
 _MAX_HINTS = 500
 
 
@@ -39,6 +39,8 @@ class Watcher:
         # The ids of all that is watched, in the order of their next turn.
         self._turns: deque[tuple[datetime, str]] = deque()
         self._reads: dict[str, _Read] = {}
+        # The storages that have datasets waiting for their turn.
+        self._behind: set[str] = set()
         self._budget = 0.0
         self._budget_at: datetime | None = None
         self._watchers: dict[str, set[str]] = {}
@@ -49,7 +51,7 @@ class Watcher:
             stale = (head.resource_id for head in tx.heads.stale(_MAX_HINTS))
             hinted = [id_ for id_ in stale if id_ not in tx.catalog.by_id or self._has_room(tx, id_)]
             for resource_id, head in self._records(tx, self._take_turns(tx)).items():
-                if resource_id not in hinted and self._has_room(tx, resource_id):
+                if resource_id not in hinted and resource_id not in self._reads:
                     owing = head.finished_commits or heads.unannounced(head)
                     self._read(tx, head, lazy=head.observed and not head.error and not owing)
         if hinted:
@@ -126,24 +128,40 @@ class Watcher:
             future.set_exception(error)
         read = _Read(future, _storage_key(resource), head.head, lazy, head.buffer_end)
         self._reads[resource.id] = read
-        future.add_done_callback(lambda _: self._leadership.wake() if _is_news(read) else None)
+        future.add_done_callback(lambda _: self._wake_after(read))
+
+    def _wake_after(self, read: _Read) -> None:
+        if _is_news(read) or read.storage in self._behind:
+            self._leadership.wake()
 
     def _has_room(self, tx: Transaction, resource_id: str) -> bool:
         if resource_id in self._reads:
             return False
         if len(self._reads) < _MAX_IN_FLIGHT:
             return True
-        busy = Counter(read.storage for read in self._reads.values() if not read.future.done())
-        return busy[_storage_key(tx.catalog.by_id[resource_id])] < _MAX_IN_FLIGHT
+        return self._in_flight()[_storage_key(tx.catalog.by_id[resource_id])] < _MAX_IN_FLIGHT
+
+    def _in_flight(self) -> Counter[str]:
+        return Counter(read.storage for read in self._reads.values() if not read.future.done())
 
     def _take_turns(self, tx: Transaction) -> list[str]:
         rate = tx.settings.storage_poll_rate
         elapsed = (tx.now - self._budget_at).total_seconds() if self._budget_at else 1
         self._budget, self._budget_at = min(self._budget + max(elapsed, 0) * rate, max(2 * rate, 1)), tx.now
-        due: list[str] = []
+        busy, resources = self._in_flight(), tx.catalog.by_id
+        due, passed_over, behind = [], [], set()
         while self._budget >= 1 and self._turns and self._turns[0][0] <= tx.now:
-            due.append(self._turns.popleft()[1])
-            self._budget -= 1
+            turn = self._turns.popleft()
+            if busy[storage := _storage_key(resources[turn[1]])] < _MAX_SWEEPING:
+                due.append(turn[1])
+                busy[storage] += 1
+                self._budget -= 1
+            else:
+                passed_over.append(turn)
+                behind.add(storage)
+        # They keep their place, or the same datasets would be passed over in every sweep.
+        self._turns.extendleft(reversed(passed_over))
+        self._behind = behind
         self._turns.extend((tx.now + timedelta(seconds=tx.settings.storage_poll_interval), id_) for id_ in due)
         return due
 

@@ -109,7 +109,35 @@ def test_storage_that_hangs_holds_up_only_its_own_datasets_and_a_bounded_number_
     world.wait(seconds=10)
     world.commit("raw0", 3)
     world.wait(seconds=10)
-    assert (world.rows("daily0"), len(world.storage.unanswered)) == (3, 32)
+    assert (world.rows("daily0"), len(world.storage.unanswered)) == (3, 24)
+
+
+def test_a_sweep_reaches_every_dataset_when_more_are_due_than_can_be_read_at_once(new_world):
+    world = new_world(storage_poll_rate=1000)
+    world.start(*followers(50))
+    world.wait(seconds=10)
+    for number in range(50):
+        world.commit(f"raw{number}", 1)
+    world.storage.slow = lambda: True
+    world.now += timedelta(seconds=10)
+    for _ in range(10):
+        world.controller.tick()
+        assert len(world.storage.unanswered) <= 32
+        world.storage.answer()
+    assert len(world.runs()) == 50
+
+
+def test_a_hint_does_not_wait_for_a_sweep_that_is_behind(new_world):
+    world = new_world(storage_poll_rate=1000)
+    world.start(*followers(50))
+    world.wait(seconds=10)
+    world.storage.slow = lambda: True
+    world.now += timedelta(seconds=10)
+    with world.node.store.write() as tx:
+        last = tx.catalog.of_type("Dataset")[-1]
+        tx.heads.hint(last.id)
+    world.controller.tick()
+    assert [url for url, *_ in world.storage.unanswered if url.endswith(f"/{last.name}/")]
 
 
 def test_runs_wait_out_an_outage_of_airflow(world):
