@@ -153,7 +153,10 @@ def test_workers_did_all_this_without_the_store_or_airflows_database(cluster, le
 
 
 def test_the_example_runs_on_this_topology(cluster):
-    shutil.copytree(ROOT / "dags", cluster.dags_folder, dirs_exist_ok=True)
-    [run, *_] = cluster.wait_for_runs(cluster.wait_for_dag("fridge_alerts"))
+    # A DAG is woken only by events that come after Airflow has parsed it.
+    shutil.copy(ROOT / "dags" / "fridge_alerts.py", cluster.dags_folder)
+    cluster.wait_for_dag("fridge_alerts")
+    shutil.copytree(ROOT / "dags" / "odf", cluster.dags_folder / "odf", dirs_exist_ok=True)
+    [run, *_] = cluster.wait_for_runs("fridge_alerts")
     assert run["state"] == "success"
     assert len(cluster.xcom(run, "report", "return_value")) == len(cluster.column("fridge.excursions", "fridge")) > 0
