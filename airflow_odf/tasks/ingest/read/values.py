@@ -124,9 +124,12 @@ class Guess:
         if not len(values):
             return
         self._tests = {kind: test for kind, test in self._tests.items() if test(values[:16]) and test(values)}
+        self._seen += len(values)
+        if pa.float64() in self._tests:
+            self._numbers += len(values)
+            return
         numbers = values.filter(matching(values, self._number))
         self._has_codes = self._has_codes or (len(numbers) > 0 and not self._all_numbers(numbers))
-        self._seen += len(values)
         self._numbers += len(numbers)
         self._moments += matching(values, times.TIMESTAMP).true_count
 
