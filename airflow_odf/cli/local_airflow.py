@@ -229,4 +229,4 @@ def _is_free(port: int) -> bool:
 
 def _write_private(path: Path, text: str) -> None:
     path.touch(mode=0o600)
-    path.write_text(text)
+    path.write_text(text, encoding="utf-8")

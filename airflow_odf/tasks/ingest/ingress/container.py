@@ -91,9 +91,8 @@ def _run(
     variables = _variables(fetch, ingress, previous)
     passed = {key: value for key, value in variables.items() if "\n" in value or "\r" in value}
     env_file = outputs.with_suffix(".env")
-    env_file.write_text(
-        "".join(f"{key}\n" if key in passed else f"{key}={value}\n" for key, value in variables.items())
-    )
+    lines = (f"{key}\n" if key in passed else f"{key}={value}\n" for key, value in variables.items())
+    env_file.write_text("".join(lines), encoding="utf-8")
 
     entrypoint, *arguments = ingress.command or [None]
     command = [
@@ -133,4 +132,4 @@ def _written(path: Path, what: str) -> str:
     # A link would be followed on the worker, and would copy one of its files into the chain.
     if path.is_symlink() or not path.is_file() or path.stat().st_size > _MAX_STATE_SIZE:
         raise CommandFailed(f"{what} must write its state as a plain file of at most 64 KiB.", recoverable=False)
-    return path.read_text(errors="replace").strip()
+    return path.read_text(encoding="utf-8", errors="replace").strip()
